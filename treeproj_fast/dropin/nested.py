@@ -2,12 +2,12 @@
 
 import random
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from treeproj_fast.projection.projector import Projector
 from treeproj_fast.trees import Tree
 
-Nested: TypeAlias = "str | tuple[Nested, Nested]"
+type Nested = "str | tuple[Nested, Nested]"
 Chart = dict[tuple[int, int], float]
 IsLeaf = Callable[[list[str], int, int], bool]
 IsInvalid = Callable[[list[str], int, int, int], bool]

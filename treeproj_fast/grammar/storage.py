@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -23,7 +23,6 @@ DESCRIPTION = "model.json"
 _WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
 
 Folder = str | os.PathLike[str]
-Model = TypeVar("Model")
 
 
 def save(
@@ -43,7 +42,7 @@ def save(
             file.unlink()
 
 
-def load(
+def load[Model](
     folder: Folder, kind: str, build: Callable[[dict[str, Any], dict[str, Tensor]], Model]
 ) -> Model:
     """``build(description, tensors)``, with a ValueError for whatever is wrong with the files."""

@@ -7,14 +7,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, count, cycle, groupby, islice, repeat
 from operator import getitem, itemgetter
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 Words = Sequence[str]
-Item = TypeVar("Item")
 
 RARE = 10
 """Words seen at most this often stand for the unseen ones."""
@@ -95,7 +94,7 @@ def batches_of(order: Iterable[int], sizes: Sequence[int], budget: int) -> Itera
         yield batch
 
 
-def _distinct(items: list[Item]) -> tuple[list[Item], Tensor]:
+def _distinct[Item](items: list[Item]) -> tuple[list[Item], Tensor]:
     """The different items, and each item's place among them."""
     places: dict[Item, int] = defaultdict(count().__next__)
     numbers = _numbers(map(places.__getitem__, items))

@@ -2,13 +2,12 @@
 
 import random
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
-Item = TypeVar("Item")
 Row = dict[str, Any]
 
 
-def sample(items: Sequence[Item], count: int, seed: int = 0) -> list[Item]:
+def sample[Item](items: Sequence[Item], count: int, seed: int = 0) -> list[Item]:
     """At most ``count`` of them, in their order."""
     chosen = random.Random(seed).sample(range(len(items)), min(count, len(items)))
     return [items[index] for index in sorted(chosen)]
