@@ -13,6 +13,8 @@ LEVELS = [
     {"models"},
     {"chart"},
     {"trees"},
+    {"batching", "resuming"},
+    {"formats"},
     {"kernels", "atomic"},
 ]
 LEVEL = {part: level for level, parts in enumerate(LEVELS) for part in parts}
