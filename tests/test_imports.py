@@ -15,7 +15,7 @@ LEVELS = [
     {"trees"},
     {"batching", "resuming"},
     {"formats"},
-    {"kernels", "atomic"},
+    {"kernels", "formats", "resuming"},
 ]
 LEVEL = {part: level for level, parts in enumerate(LEVELS) for part in parts}
 

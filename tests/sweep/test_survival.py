@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from tests.sweep.inputs import write_config, write_model
-from treeproj_fast import atomic
+from treeproj_fast import formats
 from treeproj_fast.sweep import sweep
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals")
@@ -73,7 +73,7 @@ def test_a_rerun_from_any_moment_gives_the_clean_table(keys, monkeypatch):
     for moment in moments:
         again = sweep(**keys | {"out": moment})
         assert again.sentences() == finished.sentences() and again.summary == finished.summary
-        assert not list(Path(moment).rglob(atomic.DRAFTS))
+        assert not list(Path(moment).rglob(formats.DRAFTS))
 
 
 def test_a_disk_that_fills_at_any_write_stops_the_sweep_and_loses_nothing(keys, monkeypatch):
@@ -88,7 +88,7 @@ def test_a_disk_that_fills_at_any_write_stops_the_sweep_and_loses_nothing(keys, 
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
         with monkeypatch.context() as patch, pytest.raises(OSError, match=f"space.*full{room}"):
-            patch.setattr(atomic, "_flush", flush)
+            patch.setattr(formats, "_flush", flush)
             sweep(**keys | {"out": f"full{room}"})
         again = sweep(**keys | {"out": f"full{room}"})
         assert again.sentences() == clean.sentences() and again.summary == clean.summary

@@ -16,7 +16,7 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
-from treeproj_fast.atomic import atomic_file
+from treeproj_fast.formats import atomic_file
 
 VERSION = 1
 DESCRIPTION = "model.json"

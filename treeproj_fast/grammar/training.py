@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from treeproj_fast.atomic import DRAFTS, atomic_file
+from treeproj_fast.formats import DRAFTS, atomic_file
 from treeproj_fast.grammar import storage
 from treeproj_fast.grammar.settings import Settings
 

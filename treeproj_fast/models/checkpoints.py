@@ -16,7 +16,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from treeproj_fast.atomic import atomic_folder
+from treeproj_fast.formats import atomic_folder
 from treeproj_fast.models.paper import PaperEncoder, encoder_depth
 
 FORMAT, VERSION = "treeproj_fast.checkpoint", 1

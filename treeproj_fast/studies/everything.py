@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from treeproj_fast.atomic import atomic_file
+from treeproj_fast.formats import atomic_file
 from treeproj_fast.models.checkpoints import WEIGHTS
 from treeproj_fast.projection.projector import Projector
 from treeproj_fast.studies import figures, measures

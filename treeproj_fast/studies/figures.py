@@ -7,7 +7,7 @@ from statistics import fmean
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from treeproj_fast.atomic import atomic_file
+from treeproj_fast.formats import atomic_file
 from treeproj_fast.studies.generalisation import PREDICTORS
 from treeproj_fast.studies.rows import Row, grouped
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from treeproj_fast.atomic import atomic_file
+from treeproj_fast.formats import atomic_file
 from treeproj_fast.studies import pcfgset
 from treeproj_fast.trees import MAX_WORDS, Tree, located, read_lines, read_trees
 from treeproj_fast.trees.parseval import kept_brackets

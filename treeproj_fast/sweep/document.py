@@ -12,7 +12,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from treeproj_fast.atomic import atomic_file
+from treeproj_fast.formats import atomic_file
 
 FIGURE_FORMATS = ("svg", "pdf", "png")
 

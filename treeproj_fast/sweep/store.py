@@ -17,7 +17,7 @@ import filelock
 import numpy as np
 import pyarrow as pa
 
-from treeproj_fast.atomic import DRAFTS, atomic_file
+from treeproj_fast.formats import DRAFTS, atomic_file
 from treeproj_fast.projection.options import Setting
 from treeproj_fast.sweep.digests import DIGEST_LENGTH, digest
 from treeproj_fast.sweep.tables import (

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from treeproj_fast.atomic import atomic_file
+from treeproj_fast.formats import atomic_file
 
 VERSION = 1
 _KEY = b"treeproj_fast"
