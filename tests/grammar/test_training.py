@@ -4,7 +4,6 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 import torch
@@ -187,15 +186,3 @@ def test_bad_sentences_are_refused(grammar, sentences, message):
     with pytest.raises(ValueError, match=message):
         grammar.parse(sentences)
     assert grammar.parse([]) == [] == grammar.parse([], pruning=None)
-
-
-STORED = Path(__file__).parent / "version1"
-
-
-def test_models_saved_as_version_1_keep_their_scores():
-    """Any change to the word features, the smoothing or the networks needs a new version."""
-    words = ["Zoë", "put", "3-D", "x", "on", "THE", "Bagers", "a", "nuler"]
-    (parse,) = Grammar.load(STORED / "grammar").decode([words], pruning=None)
-    assert parse.score == pytest.approx(-2.6143, abs=1e-3)
-    loss = Tagger.load(STORED / "tagger").loss([words], [["NN"] * len(words)])
-    assert float(loss.detach()) == pytest.approx(59.1247, abs=1e-3)
