@@ -50,7 +50,7 @@ def check_search(device, lengths, seed, levels, need, decoder, rough, wave_rows)
         nodes = decode(found, lengths).nodes
         assert nodes.equal(expected.nodes)
         if need == "scored tree" and not rough:
-            for kind in ("split", "sampled"):
+            for kind in ("split", "sampled", "relative"):
                 scores = [tree_scores(kind, group, table, nodes, 0) for table in (found, full)]
                 assert scores[0].equal(scores[1])
     assert len(asked) == len(set(asked))
@@ -97,6 +97,19 @@ def test_scores_equal_their_definitions(lengths, seed):
         assert split[b] == pytest.approx(sum(np.mean(c) - min(c) for c in by_node), abs=1e-5)
         mean = np.mean([tree_cost(other, table) for other in all_trees(0, n - 1)])
         assert uniform[b] == pytest.approx(mean - tree_cost(tree, table), abs=1e-5)
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=3), st.integers(0, 999), st.booleans())
+def test_the_relative_score_equals_its_definition_at_any_scale(lengths, seed, with_zeros):
+    group, costs, _, _ = case(lengths, seed, 1.2 * with_zeros, torch.device("cpu"), layers=1)
+    nodes = chart.greedy(costs[0], lengths).nodes
+    found = tree_scores("relative", group, costs[0], nodes, 0)
+    torch.testing.assert_close(tree_scores("relative", group, costs[0] / 1e4, nodes, 0), found)
+    for score, n, table in zip(found, lengths, costs[0].numpy()):
+        wide = [(i, j) for i, j in phrases(greedy_tree(table, 0, n - 1)) if j > i + 1]
+        by_node = [[table[i, k] + table[k + 1, j] for k in range(i, j)] for i, j in wide]
+        gains = [1 - min(c) / np.mean(c) if any(c) else 0 for c in by_node]
+        assert score == pytest.approx(np.mean(gains or [0]), abs=1e-5)
 
 
 def test_the_sampled_score_averages_to_the_split_score():

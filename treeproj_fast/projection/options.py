@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 CHOICES = {
     "distance": ("cosine", "euclidean"),
     "decoder": ("greedy", "cky"),
-    "score": ("split", "sampled", "uniform"),
+    "score": ("split", "sampled", "uniform", "relative"),
     "precision": ("fp32", "bf16"),
 }
 

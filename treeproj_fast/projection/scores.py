@@ -1,4 +1,4 @@
-"""The three tree scores. Each is a baseline's cost less the tree's, so higher is more tree-like."""
+"""The tree scores. Each sets the tree's cost against a baseline's, and higher is more tree-like."""
 
 import functools
 import math
@@ -22,13 +22,13 @@ def tree_scores(kind: str, group: Group, charts: Tensor, nodes: Tensor, seed: in
     def cost(at: Tensor) -> Tensor:
         return charts[sentence, start, at] + charts[sentence, (at + 1).clamp_max(last), end]
 
-    chosen = cost(split).where(is_node, 0).sum(1)
+    chosen = cost(split)
     if kind == "uniform":
         chances = np.stack([_span_chances(n, last + 1) for n in group.words.tolist()])
         index = torch.arange(last + 1, device=charts.device)
         by_span = group.upload(chances)[:, (index - index[:, None]).clamp_min(0)].triu()
         # The whole sentence is in every tree and has no cost.
-        return (charts * by_span).sum((1, 2)) - chosen
+        return (charts * by_span).sum((1, 2)) - chosen.where(is_node, 0).sum(1)
     if kind == "sampled":
         draws = group.upload(_draws(group, seed, last))
         baseline = cost(start + (draws * (end - start)).long())
@@ -37,7 +37,11 @@ def tree_scores(kind: str, group: Group, charts: Tensor, nodes: Tensor, seed: in
         left, right = charts[sentence, start][..., :-1], charts.mT[sentence, end][..., 1:]
         inside = (at >= start[..., None]) & (at < end[..., None])
         baseline = (left + right).where(inside, 0).sum(2) / (end - start)
-    return baseline.where(is_node, 0).sum(1) - chosen
+    if kind == "relative":
+        has_choice = is_node & (end - start > 1)
+        gains = (1 - chosen / baseline).where(has_choice & (baseline != 0), 0)
+        return gains.sum(1) / has_choice.sum(1).clamp_min(1)
+    return (baseline - chosen).where(is_node, 0).sum(1)
 
 
 @functools.lru_cache(maxsize=1024)
