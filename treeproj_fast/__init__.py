@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from treeproj_fast.projection.projector import Projection as Projection
     from treeproj_fast.projection.projector import Projector as Projector
     from treeproj_fast.projection.projector import t_score as t_score
+    from treeproj_fast.trees import Summary as Summary
     from treeproj_fast.trees import Tree as Tree
 
 _SUBMODULES = ["chart", "grammar", "kernels", "sweep", "trees"]
@@ -28,6 +29,7 @@ _HOMES = {
     "Projector": "projection.projector",
     "SentenceError": "models.tokens",
     "Stack": "models.stack",
+    "Summary": "trees",
     "Tree": "trees",
     "TreeProjection": "dropin",
     "UnsupportedModelError": "models.live",

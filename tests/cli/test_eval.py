@@ -41,6 +41,68 @@ def test_the_score_names_its_convention(run):
     assert (record["f1"], record["convention"]["root"]) == (50, False)
 
 
+def test_by_default_both_conventions_stand_beside_their_baselines(run):
+    record = json.loads(run(TEST * 20, "--json", gold=GOLD * 20)[1])
+    for own, f1 in ((record, 75), (record["also"]["sentence"], 50)):
+        low, high = own["intervals"]["f1"]
+        assert f1 - 20 < low < own["f1"] == f1 < high < f1 + 20
+        assert own["baselines"]["left"] == f1
+        assert own["rivals"]["left"]["difference"] == {"value": 0, "low": 0, "high": 0, "p": 1}
+    assert run(TEST)[1].count("right baseline") == 2
+    assert len(run(TEST, "--convention", "corpus", "--no-baselines")[1].splitlines()) == 2
+
+
+def test_one_short_sentence_has_no_interval(run):
+    assert "no sentence has a bracket to score" in run("(X a b)", gold="(S a b)")[1]
+    assert json.loads(run("(X a b)", "--json", gold="(S a b)")[1])["intervals"]["f1"] == [None] * 2
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [(("--convention", "corpus"), 50), (("--params", "collins"), 100 - 100 * 2 * 4 / (5 + 6))],
+)
+def test_against_is_a_paired_test(run, tmp_path, options, expected):
+    worse = GOLD.replace("(NN it) (VP (VBD ran)", "(VP (NN it) (VBD ran)) (ADVP")
+    (tmp_path / "other").write_text(worse * 20)
+    arguments = GOLD * 20, "--against", "other", *options
+    found = json.loads(run(*arguments, "--json", gold=GOLD * 20)[1])["rivals"]["against"]
+    assert found["f1"]["value"] == pytest.approx(100 - expected)
+    assert 0 < found["difference"]["low"] < expected < found["difference"]["high"]
+    assert re.search(rf"against +\+{expected:.2f} .*p < 0.001", run(*arguments, gold=GOLD * 20)[1])
+    assert "other, line 4: this tree has no counterpart" in run(GOLD, *arguments[1:])[0]
+
+
+def test_a_labelled_pair_is_of_the_sentences_that_both_files_parse(run, tmp_path):
+    (tmp_path / "other").write_text(f"(())\n{GOLD.splitlines()[2]}\n")
+    _, out, err = run(GOLD, "--params", "collins", "--against", "other")
+    assert err == "left out other, line 1: no parse\n"
+    assert "against: F1 100.00 (the 1 sentences scored in both)" in out
+
+
+def test_recall_by_label_and_length(run, tmp_path):
+    gold = "(S (NP (D a) (N b)) (S (VP (V c) (NP (N d)))) (. .))\n" * 600
+    test = "(S (VP (D a) (N b)) (S (V c) (N d)) (. .))\n" * 300
+    test += "(S (D a) (NP (N b) (VP (V c) (NP (N d)))) (. .))\n" * 300
+
+    def tables(*options):
+        record = json.loads(run(test, "--by-label", "--json", *options, gold=gold)[1])
+        return [
+            {name: (row["gold"], row["recall"]["value"]) for name, row in record[table].items()}
+            for table in ("by_label", "by_length")
+        ]
+
+    assert tables("--convention", "corpus") == [
+        {"NP": (600, 50), "S": (600, 100), "VP": (600, 100)},
+        {"2": (1200, 75)},
+    ]
+    assert tables("--params", "collins") == [
+        {"NP": (1200, 25), "S": (1200, 75), "VP": (600, 50)},
+        {"1": (600, 50), "2": (1800, pytest.approx(100 / 3)), "4": (600, 100)},
+    ]
+    out = run(test, "--by-label", "--params", "collins", "--against", "gold", gold=gold)[1]
+    assert re.search(r"\nVP +600 +50.00 \[4.*100.00 .*-50.00 \[-5.*p < 0.001", out)
+
+
 @pytest.mark.parametrize("options", [(), ("--params", "collins")])
 @pytest.mark.parametrize(
     ("test", "message"),
@@ -125,6 +187,24 @@ def test_a_closed_pipe_is_quiet(tmp_path):
     done = python("-m", "treeproj_fast", "eval", path, path, stdout=writer)
     os.close(writer)
     assert (done.returncode, done.stderr) == (1, "")
+
+
+def test_eval_imports_no_torch(tmp_path):
+    path = tmp_path / "t"
+    path.write_text(TEST)
+    done = python("-X", "importtime", "-m", "treeproj_fast", "eval", path, path)
+    assert "numpy" in done.stderr
+    assert "torch" not in done.stderr
+
+
+def test_nothing_is_still_frozen_at_the_exit():
+    done = python(
+        "-c",
+        "import atexit, gc, sys; from treeproj_fast.cli.options import starting_up\n"
+        "atexit.register(lambda: print(gc.get_freeze_count(), file=sys.stderr))\n"
+        "with starting_up(): pass",
+    )
+    assert done.stderr == "0\n"
 
 
 def test_help_imports_nothing_heavy():

@@ -1,3 +1,4 @@
+import graphlib
 import pickle
 from xml.etree import ElementTree
 
@@ -6,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.test_imports import PACKAGE, imported_names
 from tests.trees.strategies import WORDS, nltk_spans, seeded, tagged_trees
 from treeproj_fast.trees import MAX_DEPTH, MAX_WORDS, Tree, baseline, evalb, plain_words
 
@@ -82,6 +84,20 @@ def test_drawings_show_every_word_and_label_as_text(reference):
     image = ElementTree.fromstring(tree._repr_svg_())
     assert sorted(node.text for node in image if node.tag.endswith("text")) == expected
     assert sorted(tree.draw().translate(dict.fromkeys(map(ord, "─│┌┐┬┴┼"))).split()) == expected
+
+
+def test_an_svg_is_well_formed_whatever_its_words():
+    tree = Tree.from_spans(["".join(map(chr, range(0x10001))), "a\ufffeb"], [(0, 1)])
+    assert "a\ufffdb" in [node.text for node in ElementTree.fromstring(tree.svg().encode())]
+
+
+def test_no_module_of_trees_imports_itself_through_others():
+    imports = {
+        f"treeproj_fast.trees.{path.stem}": {n.rpartition(".")[0] for n in imported_names(path)}
+        for path in (PACKAGE / "trees").glob("*.py")
+    }
+    order = list(graphlib.TopologicalSorter(imports).static_order())
+    assert order.index("treeproj_fast.trees.drawing") < order.index("treeproj_fast.trees.tree")
 
 
 def test_nothing_recurses_at_the_limits():

@@ -1,5 +1,6 @@
 """Options and input handling that several commands share."""
 
+import atexit
 import gc
 import sys
 from collections.abc import Iterator
@@ -36,6 +37,8 @@ def starting_up() -> Iterator[None]:
         yield
     finally:
         gc.freeze()
+        # Extensions that nanobind built report whatever is still frozen at the exit as leaked.
+        atexit.register(gc.unfreeze)
         gc.enable()
 
 

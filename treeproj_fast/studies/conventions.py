@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from treeproj_fast.studies.pcfgset import BINARY, OPERATIONS
 from treeproj_fast.trees import Counts, Tree, baseline, bracket_score
-from treeproj_fast.trees.tree import Span
+from treeproj_fast.trees.spans import Span
 
 CONVENTIONS = {
     "spans": "t_parseval",

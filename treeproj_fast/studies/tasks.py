@@ -11,7 +11,7 @@ from typing import NamedTuple
 from treeproj_fast.formats import atomic_file
 from treeproj_fast.studies import pcfgset
 from treeproj_fast.trees import MAX_WORDS, Tree, located, read_lines, read_trees
-from treeproj_fast.trees.parseval import kept_brackets
+from treeproj_fast.trees.spans import kept_brackets
 
 Words = tuple[str, ...]
 
@@ -137,7 +137,7 @@ def _geoquery(folder: Path) -> Task:
                 tree = by_words.get(tuple(word for name in filled for word in name))
                 if tree is not None and query["query-split"] == "train":
                     kept = [at == 0 for name in filled for at in range(len(name))]
-                    trees.setdefault(words, Tree(words, kept_brackets(tree, kept)))
+                    trees.setdefault(words, Tree(words, kept_brackets(tree.brackets, kept)))
     except (json.JSONDecodeError, LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is not text2sql-data's geography.json ({error!r})") from None
     train = splits["train"]

@@ -1,18 +1,21 @@
 """Binary trees that ignore what the words are."""
 
+import functools
 import random
 from collections.abc import Callable, Sequence
 
+from treeproj_fast.trees.spans import Span
 from treeproj_fast.trees.tree import Tree
 
-# Each gives the last word of the left child of span (i, j).
-_SPLITS: dict[str, Callable[[int, int, random.Random], int]] = {
-    "left": lambda i, j, rng: j - 1,
-    "right": lambda i, j, rng: i,
-    "balanced": lambda i, j, rng: (i + j) // 2,
-    "random": lambda i, j, rng: rng.randrange(i, j),
+type _Split = Callable[[int, int], int]
+"""Gives the last word of the left child of span (i, j)."""
+
+_FIXED: dict[str, _Split] = {
+    "left": lambda i, j: j - 1,
+    "right": lambda i, j: i,
+    "balanced": lambda i, j: (i + j) // 2,
 }
-BASELINES = tuple(_SPLITS)
+BASELINES = (*_FIXED, "random")
 
 
 def baseline(kind: str, words: Sequence[str], seed: int | random.Random = 0) -> Tree:
@@ -21,18 +24,32 @@ def baseline(kind: str, words: Sequence[str], seed: int | random.Random = 0) -> 
     ``random`` draws each node's split uniformly. Pass one ``random.Random`` as the seed to draw
     independent trees for many sentences.
     """
-    if kind not in _SPLITS:
+    if kind not in BASELINES:
         raise ValueError(f"unknown baseline {kind!r}; choose from {', '.join(BASELINES)}")
     if isinstance(words, str):
         words = words.split()
     if not words:
         raise ValueError("a tree needs at least one word")
     rng = seed if isinstance(seed, random.Random) else random.Random(seed)
-    spans, pending = [], [(0, len(words) - 1)]
+    return Tree.from_spans(words, baseline_spans(kind, len(words), rng))
+
+
+def baseline_spans(kind: str, words: int, rng: random.Random) -> tuple[Span, ...]:
+    """The baseline's spans of two words or more, in pre-order."""
+    return _spans(rng.randrange, words) if kind == "random" else _fixed_spans(kind, words)
+
+
+@functools.lru_cache(maxsize=512)
+def _fixed_spans(kind: str, words: int) -> tuple[Span, ...]:
+    return _spans(_FIXED[kind], words)
+
+
+def _spans(choose: _Split, words: int) -> tuple[Span, ...]:
+    spans, pending = [], [(0, words - 1)]
     while pending:
-        start, end = pending.pop()
+        start, end = span = pending.pop()
         if start < end:
-            spans.append((start, end))
-            split = _SPLITS[kind](start, end, rng)
-            pending += [(split + 1, end), (start, split)]
-    return Tree.from_spans(words, spans)
+            spans.append(span)
+            split = choose(start, end)
+            pending += (split + 1, end), (start, split)
+    return tuple(spans)

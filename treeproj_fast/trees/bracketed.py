@@ -5,8 +5,11 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from treeproj_fast.trees.source import Source, located
-from treeproj_fast.trees.tree import NO_LABEL, Bracket, Tree
+from treeproj_fast.trees.spans import NO_LABEL, Bracket
 from treeproj_fast.trees.words import unescape
+
+type Parts = tuple[tuple[str, ...], tuple[Bracket, ...], tuple[str, ...] | None]
+"""A tree's words, brackets and tags."""
 
 OUTER_LABELS = ("", "ROOT", "TOP")
 _EMPTY_ELEMENT = "-NONE-"
@@ -27,7 +30,7 @@ def _is_header(line: str) -> bool:
     return not line.startswith("(") and "))" not in line and line.count("(") == line.count(")")
 
 
-def parse_tree(text: str) -> Tree:
+def parse_tree(text: str) -> Parts:
     """The one tree in ``text``."""
     trees = [tree for _, tree in parse_trees(text.split("\n"), "tree text")]
     if len(trees) != 1:
@@ -35,7 +38,7 @@ def parse_tree(text: str) -> Tree:
     return trees[0]
 
 
-def parse_trees(lines: Iterable[str], path: Source) -> Iterator[tuple[int, Tree]]:
+def parse_trees(lines: Iterable[str], path: Source) -> Iterator[tuple[int, Parts]]:
     """Each tree, with the line on which it starts."""
     words: list[str] = []
     labels: list[str] = []  # of the tree's nodes in pre-order, as are starts and ends
@@ -95,7 +98,7 @@ def parse_trees(lines: Iterable[str], path: Source) -> Iterator[tuple[int, Tree]
 
 def _assemble(
     words: list[str], parents: list[int], labels: list[str], starts: list[int], ends: list[int]
-) -> Tree:
+) -> Parts:
     if not words:
         raise ValueError("the tree has no words")
     last = len(words) - 1
@@ -119,6 +122,6 @@ def _assemble(
     if not all(labels[node] for node in parents) or not all(label for label, _, _ in brackets):
         raise ValueError("a bracket has no label; write (X (X the cat) sat), not ((the cat) sat)")
     if not brackets and labels[parents[0]] == NO_LABEL:
-        return Tree.from_spans(words, ())
+        return tuple(words), ((NO_LABEL, 0, last),), None
     tags = tuple([labels[node] for node in parents]) if tagged else None
-    return Tree.unchecked(tuple(words), tuple(brackets), tags)
+    return tuple(words), tuple(brackets), tags

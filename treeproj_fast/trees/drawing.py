@@ -1,13 +1,17 @@
 """Trees drawn as text and as SVG, from one layout."""
 
 import html
+import re
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from treeproj_fast.trees.tree import Tree
+type Walk = Iterable[tuple[list[str], str, int]]
+"""A tree as ``Tree.walk`` gives it."""
 
 _GAP = 2  # columns between words
 _COLUMN_PIXELS, _LEVEL_PIXELS, _FONT_PIXELS = 9, 36, 14
+_NOT_IN_XML = re.compile(r"[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 @dataclass
@@ -20,6 +24,11 @@ class _Node:
     height: int = 0  # words are at 0
 
 
+def xml_safe(text: str) -> str:
+    """U+FFFD for each control character and for whatever else XML cannot hold, even escaped."""
+    return _NOT_IN_XML.sub("\ufffd", text)
+
+
 def _width(text: str) -> int:
     return sum(
         0
@@ -29,12 +38,12 @@ def _width(text: str) -> int:
     )
 
 
-def _layout(tree: Tree) -> tuple[list[_Node], int]:
+def _layout(walk: Walk) -> tuple[list[_Node], int]:
     """The nodes, children first, and the width. A node's text stays within its words' columns."""
     nodes: list[_Node] = []
     path: list[_Node] = []
     column = 0
-    for labels, word, closed in tree.walk():
+    for labels, word, closed in walk:
         path += [_Node(text, column) for text in (*labels, word)]
         # A word is as wide as the widest of the labels over it alone.
         alone = path[-1 - min(closed, len(labels)) :]
@@ -56,9 +65,9 @@ def _layout(tree: Tree) -> tuple[list[_Node], int]:
     return nodes, column - _GAP
 
 
-def draw_text(tree: Tree) -> str:
+def draw_text(walk: Walk) -> str:
     """The tree in box-drawing characters, root on top."""
-    nodes, width = _layout(tree)
+    nodes, width = _layout(walk)
     rows = [[" "] * width for _ in range(2 * nodes[-1].height + 1)]  # from the bottom up
     for node in nodes:
         if node.children:
@@ -78,9 +87,9 @@ def draw_text(tree: Tree) -> str:
     return "\n".join("".join(row).rstrip() for row in reversed(rows))
 
 
-def draw_svg(tree: Tree) -> str:
+def draw_svg(walk: Walk) -> str:
     """The tree as a self-contained SVG image, in the page's text colour."""
-    nodes, columns = _layout(tree)
+    nodes, columns = _layout(walk)
 
     def x(column: float) -> float:
         return (column + 1) * _COLUMN_PIXELS
@@ -96,8 +105,7 @@ def draw_svg(tree: Tree) -> str:
                 f"M{x(node.centre + 0.5)} {y(node) + 4}L{x(child.centre + 0.5)} {below}"
                 f"V{y(child) - _FONT_PIXELS}"
             )
-        # XML cannot hold control characters, even escaped.
-        text = html.escape("".join(c if c >= " " else "\ufffd" for c in node.text))
+        text = html.escape(xml_safe(node.text))
         middle = x(node.start + _width(node.text) / 2)
         texts.append(f'<text x="{middle}" y="{y(node)}">{text}</text>')
     return (

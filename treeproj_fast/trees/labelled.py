@@ -2,16 +2,17 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import compress
 from typing import Literal
 
 from treeproj_fast.trees.bracketed import OUTER_LABELS
 from treeproj_fast.trees.evalb_params import EvalbParams, Pairs, get_params
 from treeproj_fast.trees.pairing import check_counts, word_difference
-from treeproj_fast.trees.parseval import NO_COUNTS, Counts, kept_brackets, percent
+from treeproj_fast.trees.parseval import NO_COUNTS, Counts, percent
 from treeproj_fast.trees.source import Source
-from treeproj_fast.trees.tree import Bracket, Tree
+from treeproj_fast.trees.spans import Bracket, kept_brackets
+from treeproj_fast.trees.tree import Tree
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class SentenceScore:
     crossing: int = 0
     words: int = 0
     correct_tags: int = 0
+    recalled: tuple[tuple[Bracket, bool], ...] = field(default=(), repr=False)
+    """Each gold bracket, under its own label, and whether the test tree has it."""
 
 
 @dataclass(frozen=True)
@@ -94,8 +97,8 @@ class EvalbScore:
 
     def __repr__(self) -> str:
         lines = [self.convention, f"{'':<20}{'all':>9}{f'len<={self.cutoff}':>10}"]
-        for field, caption in _CAPTIONS.items():
-            first, second = getattr(self.all, field), getattr(self.short, field)
+        for name, caption in _CAPTIONS.items():
+            first, second = getattr(self.all, name), getattr(self.short, name)
             kind = "d" if isinstance(first, int) else ".2f"
             lines.append(f"{caption:<20}{first:>9{kind}}{second:>10{kind}}")
         return "\n".join(lines)
@@ -177,9 +180,14 @@ class _Scorer:
             if word_difference(gold_words, test_words, self.same_word):
                 reason = difference or "gold and test tags delete different words"
                 return SentenceScore(length, "error", reason), difference is not None
-        gold_brackets = self._brackets(gold, gold_kept)
-        test_brackets = self._brackets(test, test_kept)
-        matched = (Counter(gold_brackets) & Counter(test_brackets)).total()
+        gold_labelled = self._brackets(gold, gold_kept)
+        gold_brackets = self._as_compared(gold_labelled)
+        test_brackets = self._as_compared(self._brackets(test, test_kept))
+        recalled, unmatched = [], Counter(test_brackets)
+        for bracket, compared in zip(gold_labelled, gold_brackets):
+            recalled.append((bracket, unmatched[compared] > 0))
+            unmatched[compared] -= 1
+        matched = sum(found for _, found in recalled)
         tag_pairs = zip(self._tags(gold, gold_kept), self._tags(test, test_kept))
         row = SentenceScore(
             length,
@@ -187,6 +195,7 @@ class _Scorer:
             crossing=_crossing(gold_brackets, test_brackets),
             words=sum(gold_kept),
             correct_tags=sum(first == second for first, second in tag_pairs),
+            recalled=tuple(recalled),
         )
         return row, False
 
@@ -198,10 +207,13 @@ class _Scorer:
 
     def _brackets(self, tree: Tree, kept: list[bool]) -> list[Bracket]:
         return [
-            (self.same_label.get(label, label) if self.params.labelled else "", start, end)
-            for label, start, end in kept_brackets(tree, kept)
+            (self.same_label.get(label, label), start, end)
+            for label, start, end in kept_brackets(tree.brackets, kept)
             if label not in self.deleted and label not in OUTER_LABELS
         ]
+
+    def _as_compared(self, brackets: list[Bracket]) -> list[Bracket]:
+        return brackets if self.params.labelled else [("", i, j) for _, i, j in brackets]
 
 
 def _crossing(gold: list[Bracket], test: list[Bracket]) -> int:

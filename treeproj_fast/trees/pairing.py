@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
 
-from treeproj_fast.trees.bracketed import parse_trees
-from treeproj_fast.trees.reading import Sentence, within_limits
+from treeproj_fast.trees.reading import Sentence, tree_sentences, within_limits
 from treeproj_fast.trees.source import Source, located, place, read_lines, source_name
-from treeproj_fast.trees.tree import Bracket, Tree
+from treeproj_fast.trees.spans import Bracket
+from treeproj_fast.trees.tree import Tree
 from treeproj_fast.trees.words import escape, plain_words
 
 _NO_PARSE = re.compile(r"\s*\(\s*(\(\s*\)\s*)?\)\s*")
@@ -37,6 +37,14 @@ def check_counts(gold: int, test: int) -> None:
         raise ValueError(f"{gold} gold trees but {test} test trees")
     if not gold:
         raise ValueError("there are no trees to score")
+
+
+def check_trees(gold: Sequence[Tree], test: Sequence[Tree], first: int = 1) -> None:
+    """Raise unless the trees, numbered from ``first``, are of the same sentences."""
+    check_counts(len(gold), len(test))
+    for number, (expected, found) in enumerate(zip(gold, test), first):
+        if difference := word_difference(expected.words, found.words):
+            raise ValueError(f"sentence {number}: {difference}")
 
 
 def check_files(
@@ -71,8 +79,9 @@ def read_parses(
     lines = read_lines(path, encoding)
     failed = {number for number, line in enumerate(lines, 1) if _NO_PARSE.fullmatch(line)}
     kept_lines = ("" if number in failed else line for number, line in enumerate(lines, 1))
-    found = [Sentence(tree.words, line, tree) for line, tree in parse_trees(kept_lines, path)]
-    found = [sentence for sentence in found if within_limits(sentence, path, on_skip)]
+    found = [
+        each for each in tree_sentences(kept_lines, path) if within_limits(each, path, on_skip)
+    ]
     found = sorted([*found, *(Sentence((), line) for line in failed)], key=attrgetter("line"))
     if len(found) == len(gold):
         return found

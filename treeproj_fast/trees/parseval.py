@@ -1,18 +1,25 @@
 """Unlabelled bracket scores, under conventions that every score names."""
 
+__lazy_modules__ = ["numpy", "numpy.typing"]
+
 import random
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
-from statistics import fmean
+from itertools import compress
 from typing import NamedTuple
 
-from treeproj_fast.trees.baselines import BASELINES, baseline
-from treeproj_fast.trees.pairing import check_counts, word_difference
-from treeproj_fast.trees.tree import NO_LABEL, Span, Tree
+import numpy as np
+from numpy.typing import ArrayLike
+
+from treeproj_fast.trees.baselines import BASELINES, baseline_spans
+from treeproj_fast.trees.pairing import check_counts, check_trees
+from treeproj_fast.trees.spans import NO_LABEL, Bracket, Span, kept_brackets
+from treeproj_fast.trees.statistics import Terms
+from treeproj_fast.trees.tree import Tree
 from treeproj_fast.trees.words import plain_words
 
+MEASURES = ("precision", "recall", "f1")
 _PUNCTUATION_TAGS = frozenset([",", ".", ":", "``", "''", "-LRB-", "-RRB-", "PUNCT"])
 
 
@@ -98,6 +105,17 @@ class BracketScore:
     convention: Convention
     sentences: int
 
+    @classmethod
+    def of(cls, counts: Sequence[Counts], convention: Convention) -> "BracketScore":
+        scored = len(counts) if convention.level == "corpus" else sum(c.gold > 0 for c in counts)
+        if not scored:
+            raise ValueError("no sentence of three words or more has a gold bracket to score")
+        table = np.array(counts)
+        terms = np.array([bracket_terms(table, convention, name) for name in MEASURES])
+        sums = terms.sum(2).tolist()
+        precision, recall, f1 = (above / below if below else 0.0 for above, below in sums)
+        return cls(precision, recall, f1, convention, scored)
+
     def __str__(self) -> str:
         return (
             f"F1 {self.f1:.2f}, precision {self.precision:.2f}, recall {self.recall:.2f} "
@@ -105,21 +123,76 @@ class BracketScore:
         )
 
 
+class Reference:
+    """A gold tree as a convention sees it, to score any number of trees against."""
+
+    def __init__(self, tree: Tree, convention: str | Convention = "t_parseval") -> None:
+        self._convention = convention = get_convention(convention)
+        self._kept = None if convention.punctuation else _not_punctuation(tree)
+        if self._kept is not None:
+            words = tuple(compress(tree.words, self._kept))
+            tree = Tree.unchecked(words, tuple(kept_brackets(tree.brackets, self._kept)), None)
+        self._length = len(tree)
+        self._brackets = (tree.right_binarised() if convention.binarise else tree).brackets
+        self._spans = self._scored(self._brackets)
+
+    def counts(self, test: Tree) -> Counts:
+        return self._compare(self._test_spans(test))
+
+    def baseline_counts(self, kind: str, rng: random.Random) -> Counts:
+        spans = baseline_spans(kind, self._length, rng)
+        return self._compare(spans if self._convention.root else spans[1:])
+
+    def recalled(self, test: Tree) -> list[tuple[Bracket, bool]]:
+        """Each gold bracket that is scored, and whether ``test`` has its span."""
+        found = self._test_spans(test)
+        return [(b, b[1:] in found) for b in dict.fromkeys(self._brackets) if b[1:] in self._spans]
+
+    def _test_spans(self, test: Tree) -> set[Span]:
+        kept = self._kept
+        return self._scored(test.brackets if kept is None else kept_brackets(test.brackets, kept))
+
+    def _scored(self, brackets: Iterable[Bracket]) -> set[Span]:
+        spans = {(start, end) for _, start, end in brackets if end > start}
+        if not self._convention.root:
+            spans.discard((0, self._length - 1))
+        return spans
+
+    def _compare(self, test: Collection[Span]) -> Counts:
+        # All trees over one or two words agree, so their perfect scores would only inflate a mean.
+        if self._convention.level == "sentence" and self._length < 3:
+            return NO_COUNTS
+        return Counts(len(self._spans.intersection(test)), len(self._spans), len(test))
+
+
 def bracket_counts(
     gold: Sequence[Tree], test: Sequence[Tree], convention: str | Convention = "t_parseval"
 ) -> list[Counts]:
     """Each sentence's ``(matched, gold, test)``. One that the convention leaves out has zeros."""
     convention = get_convention(convention)
-    check_counts(len(gold), len(test))
-    counts = []
-    for number, (gold_tree, test_tree) in enumerate(zip(gold, test), 1):
-        if difference := word_difference(gold_tree.words, test_tree.words):
-            raise ValueError(f"sentence {number}: {difference}")
-        if not convention.punctuation:
-            kept = _not_punctuation(gold_tree)
-            gold_tree, test_tree = _keeping(gold_tree, kept), _keeping(test_tree, kept)
-        counts.append(_compare(_gold_spans(gold_tree, convention), test_tree, convention))
-    return counts
+    check_trees(gold, test)
+    return [Reference(expected, convention).counts(found) for expected, found in zip(gold, test)]
+
+
+def baseline_counts(
+    gold: Sequence[Tree], convention: str | Convention = "t_parseval", seed: int = 0
+) -> dict[str, list[Counts]]:
+    """``bracket_counts`` of each baseline, built over the scored words."""
+    convention, rng = get_convention(convention), random.Random(seed)
+    check_counts(len(gold), len(gold))
+    references = [Reference(tree, convention) for tree in gold]
+    return {kind: [each.baseline_counts(kind, rng) for each in references] for kind in BASELINES}
+
+
+def bracket_terms(
+    counts: ArrayLike, convention: str | Convention = "t_parseval", measure: str = "f1"
+) -> Terms:
+    """For a ``Bootstrap``: ``"f1"``, ``"precision"`` or ``"recall"`` from rows of counts."""
+    matched, gold, test = np.asarray(counts, np.float64).reshape(-1, 3).T
+    whole = {"f1": (gold + test) / 2, "precision": test, "recall": gold}[measure]
+    if get_convention(convention).level == "corpus":
+        return 100 * matched, whole
+    return 100 * matched / np.where(whole > 0, whole, 1), gold > 0
 
 
 def bracket_score(
@@ -127,7 +200,7 @@ def bracket_score(
 ) -> BracketScore:
     """Unlabelled PARSEVAL of ``test`` against ``gold``, over spans of two words or more."""
     convention = get_convention(convention)
-    return _score(bracket_counts(gold, test, convention), convention)
+    return BracketScore.of(bracket_counts(gold, test, convention), convention)
 
 
 def baseline_scores(
@@ -135,47 +208,8 @@ def baseline_scores(
 ) -> dict[str, BracketScore]:
     """The left, right, balanced and random baselines' scores, built over the scored words."""
     convention = get_convention(convention)
-    check_counts(len(gold), len(gold))
-    rng = random.Random(seed)
-    counts: dict[str, list[Counts]] = {kind: [] for kind in BASELINES}
-    for tree in gold:
-        if not convention.punctuation:
-            tree = _keeping(tree, _not_punctuation(tree))
-        spans = _gold_spans(tree, convention)
-        for kind in BASELINES:
-            counts[kind].append(_compare(spans, baseline(kind, tree.words, rng), convention))
-    return {kind: _score(counts[kind], convention) for kind in BASELINES}
-
-
-def _gold_spans(tree: Tree, convention: Convention) -> set[Span]:
-    return (tree.right_binarised() if convention.binarise else tree).spans()
-
-
-def _compare(gold: set[Span], test_tree: Tree, convention: Convention) -> Counts:
-    test = test_tree.spans()
-    if not convention.root:
-        root = {(0, len(test_tree) - 1)}
-        gold, test = gold - root, test - root
-    # All trees over one or two words agree, so their perfect scores would only inflate a mean.
-    if convention.level == "sentence" and len(test_tree) < 3:
-        return NO_COUNTS
-    return Counts(len(gold & test), len(gold), len(test))
-
-
-def _score(counts: list[Counts], convention: Convention) -> BracketScore:
-    if convention.level == "corpus":
-        total = Counts.total(counts)
-        return BracketScore(total.precision, total.recall, total.f1, convention, len(counts))
-    scored = [count for count in counts if count.gold]
-    if not scored:
-        raise ValueError("no sentence of three words or more has a gold bracket to score")
-    return BracketScore(
-        fmean(count.precision for count in scored),
-        fmean(count.recall for count in scored),
-        fmean(count.f1 for count in scored),
-        convention,
-        len(scored),
-    )
+    counts = baseline_counts(gold, convention, seed)
+    return {kind: BracketScore.of(rows, convention) for kind, rows in counts.items()}
 
 
 def _not_punctuation(tree: Tree) -> list[bool]:
@@ -185,19 +219,3 @@ def _not_punctuation(tree: Tree) -> list[bool]:
         not all(c == "`" or unicodedata.category(c).startswith("P") for c in word)
         for word in plain_words(tree.words)
     ]
-
-
-def kept_brackets(tree: Tree, kept: Sequence[bool]) -> list[tuple[str, int, int]]:
-    """The brackets, renumbered, that still hold a word once those not ``kept`` are gone."""
-    before = list(accumulate(kept, initial=0))
-    return [
-        (label, before[start], before[end + 1] - 1)
-        for label, start, end in tree.brackets
-        if before[start] < before[end + 1]
-    ]
-
-
-def _keeping(tree: Tree, kept: Sequence[bool]) -> Tree:
-    # A sentence of nothing but punctuation becomes one word, which has no span to score.
-    words = [word for word, keep in zip(tree.words, kept) if keep] or tree.words[:1]
-    return Tree.from_spans(words, [(start, end) for _, start, end in kept_brackets(tree, kept)])

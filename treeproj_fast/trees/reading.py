@@ -1,6 +1,6 @@
 """Sentences and trees from files, within the limits on length and depth."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -92,6 +92,13 @@ def _too_deep(tree: Tree) -> bool:
     return False
 
 
+def tree_sentences(lines: Iterable[str], path: Source) -> Iterator[Sentence]:
+    """The bracketed trees in these lines of a file."""
+    for number, parts in parse_trees(lines, path):
+        tree = Tree.unchecked(*parts)
+        yield Sentence(tree.words, number, tree)
+
+
 def iter_sentences(path: Source, encoding: str, format: str | None) -> Iterator[Sentence]:
     """One sentence at a time, whatever its length."""
     format = file_format(path, format)
@@ -99,8 +106,7 @@ def iter_sentences(path: Source, encoding: str, format: str | None) -> Iterator[
         for sentence in read_conllu(path, encoding):
             yield Sentence(sentence.words, sentence.line)
     elif format == "trees":
-        for number, tree in parse_trees(read_lines(path, encoding), path):
-            yield Sentence(tree.words, number, tree)
+        yield from tree_sentences(read_lines(path, encoding), path)
     else:
         for number, line in enumerate(read_lines(path, encoding), 1):
             if words := unescape(line).split():

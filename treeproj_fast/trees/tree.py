@@ -6,15 +6,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from treeproj_fast.trees.bracketed import parse_tree
+from treeproj_fast.trees.drawing import draw_svg, draw_text
+from treeproj_fast.trees.spans import NO_LABEL, Bracket, Span
 from treeproj_fast.trees.words import escape
 
 if TYPE_CHECKING:
     import nltk
-
-Span = tuple[int, int]
-Bracket = tuple[str, int, int]
-
-NO_LABEL = "X"
 
 
 @dataclass(frozen=True, slots=True, init=False, repr=False)
@@ -86,9 +84,7 @@ class Tree:
     @staticmethod
     def from_string(text: str) -> Tree:
         """Read one bracketed tree, cleaned as ``read_trees`` cleans it."""
-        from treeproj_fast.trees.bracketed import parse_tree
-
-        return parse_tree(text)
+        return Tree.unchecked(*parse_tree(text))
 
     @staticmethod
     def from_nltk(tree: nltk.Tree) -> Tree:
@@ -160,15 +156,11 @@ class Tree:
 
     def draw(self) -> str:
         """The tree as a picture in text, to print."""
-        from treeproj_fast.trees.drawing import draw_text
-
-        return draw_text(self)
+        return draw_text(self.walk())
 
     def svg(self) -> str:
         """The tree as an SVG image, which is also how a notebook shows it."""
-        from treeproj_fast.trees.drawing import draw_svg
-
-        return draw_svg(self)
+        return draw_svg(self.walk())
 
     _repr_svg_ = svg
 
