@@ -59,16 +59,18 @@ def test_a_failed_save_leaves_the_earlier_checkpoint(model, tmp_path):
     ("change", "message"),
     [
         ({"version": 2}, "upgrade"),
-        ({"heads": 0}, "positive"),
+        ({"heads": 0}, ">= 1.*heads"),
         ({"heads": 3}, "3 heads"),
         ({"vocabulary": ["a"]}, "this one has 1"),
-        ({"vocabulary": 3}, "description"),
+        ({"vocabulary": 3}, "checkpoint.json is damaged.*vocabulary"),
     ],
 )
 def test_a_wrong_description_is_refused(model, tmp_path, change, message):
     path = save_checkpoint(tmp_path / "c", model.state_dict(), TOKENIZER, heads=2)
     description = path / "checkpoint.json"
-    description.write_text(json.dumps(json.loads(description.read_text()) | change))
+    description.write_text(
+        json.dumps(json.loads(description.read_text()) | change | {"checksum": None})
+    )
     with pytest.raises(ValueError, match=message):
         Projector.from_pretrained(path)
 

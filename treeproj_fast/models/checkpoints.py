@@ -4,26 +4,35 @@ A folder holds ``checkpoint.json``, ``weights.safetensors`` under the authors' k
 if the trainer gave any, ``trainer.safetensors``.
 """
 
-import json
 import re
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-import safetensors.torch
+import msgspec
 import torch
 from torch import Tensor
 
-from treeproj_fast.formats import atomic_folder
+from treeproj_fast.formats import Format, atomic_folder, pack_tensors, read_tensors
 from treeproj_fast.models.paper import PaperEncoder, encoder_depth
 
-FORMAT, VERSION = "treeproj_fast.checkpoint", 1
 DESCRIPTION, WEIGHTS, TRAINER = "checkpoint.json", "weights.safetensors", "trainer.safetensors"
 
 PAD = "<pad>"
 _PIECE = re.compile(r"\w+|[^\w\s]")
+
+
+class _Description(msgspec.Struct):
+    heads: Annotated[int, msgspec.Meta(ge=1)]
+    causal: bool
+    split_punctuation: bool
+    vocabulary: tuple[str, ...]
+    extra: dict[str, Any]
+
+
+_FORMAT = Format("treeproj_fast.checkpoint", 1, _Description)
 
 
 class WordTokenizer:
@@ -104,20 +113,13 @@ def save_checkpoint(
         raise ValueError(f"{folder} holds files and is not a checkpoint, so it is left as it is")
     tokenizer = vocabulary if isinstance(vocabulary, WordTokenizer) else WordTokenizer(vocabulary)
     _require_fit(state, tokenizer)
-    description = {
-        "format": FORMAT,
-        "version": VERSION,
-        "heads": heads,
-        "causal": causal,
-        "split_punctuation": tokenizer.split_punctuation,
-        "vocabulary": tokenizer.vocabulary,
-        "extra": dict(extra or {}),
-    }
+    words = tokenizer.split_punctuation, tokenizer.vocabulary
+    description = _Description(heads, causal, *words, dict(extra or {}))
     with atomic_folder(folder) as draft:
-        (draft / DESCRIPTION).write_text(json.dumps(description, ensure_ascii=False), "utf-8")
-        _write_tensors(draft / WEIGHTS, state)
+        (draft / DESCRIPTION).write_bytes(_FORMAT.encode(description))
+        (draft / WEIGHTS).write_bytes(pack_tensors(state))
         if trainer_tensors:
-            _write_tensors(draft / TRAINER, trainer_tensors)
+            (draft / TRAINER).write_bytes(pack_tensors(trainer_tensors))
     return folder
 
 
@@ -126,29 +128,16 @@ def is_checkpoint(folder: str | Path) -> bool:
 
 
 def load_checkpoint(folder: str | Path) -> Checkpoint:
-    path = Path(folder) / DESCRIPTION
-    try:
-        found = json.loads(path.read_bytes())
-        if found["format"] != FORMAT:
-            raise ValueError(f"its format is {found['format']!r}")
-        if found["version"] > VERSION:
-            raise ValueError(f"it has version {found['version']}; upgrade treeproj_fast to read it")
-        heads, causal = found["heads"], found["causal"]
-        if type(heads) is not int or heads < 1 or type(causal) is not bool:
-            raise ValueError("heads must be a positive whole number, and causal true or false")
-        tokenizer = WordTokenizer(found["vocabulary"], found["split_punctuation"])
-        extra = dict(found["extra"])
-    except KeyError as error:
-        raise ValueError(f"{path} lacks the field {error}") from None
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not a checkpoint's description: {error}") from None
-    return Checkpoint(_read_tensors(Path(folder) / WEIGHTS), tokenizer, heads, causal, extra)
+    found = _FORMAT.read(Path(folder, DESCRIPTION))
+    tokenizer = WordTokenizer(found.vocabulary, found.split_punctuation)
+    state, _ = read_tensors(Path(folder, WEIGHTS))
+    return Checkpoint(state, tokenizer, found.heads, found.causal, found.extra)
 
 
 def load_trainer_tensors(folder: str | Path) -> dict[str, Tensor]:
     """The ``trainer_tensors`` that were saved with a checkpoint, if any."""
     path = Path(folder) / TRAINER
-    return _read_tensors(path) if path.exists() else {}
+    return read_tensors(path)[0] if path.exists() else {}
 
 
 def load_state_dict(
@@ -156,7 +145,7 @@ def load_state_dict(
 ) -> Checkpoint:
     """One of the authors' ``checkpoint_1000.pickle`` files. No code in it is run."""
     if Path(path).suffix == ".safetensors":
-        return Checkpoint(_read_tensors(Path(path)), tokenizer, heads, causal, {})
+        return Checkpoint(read_tensors(Path(path))[0], tokenizer, heads, causal, {})
     with Path(path).open("rb") as file:
         mappable = zipfile.is_zipfile(file)
     try:
@@ -179,16 +168,3 @@ def _require_fit(state: Mapping[str, Tensor], tokenizer: WordTokenizer) -> None:
             f"the model was trained with a vocabulary of {words} words, "
             f"and this one has {len(tokenizer.vocabulary)}"
         )
-
-
-def _write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    # Copies, because safetensors refuses tied weights.
-    copies = {name: t.detach().to("cpu", copy=True).contiguous() for name, t in tensors.items()}
-    path.write_bytes(safetensors.torch.save(copies))
-
-
-def _read_tensors(path: Path) -> dict[str, Tensor]:
-    try:
-        return safetensors.torch.load_file(path)
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is damaged: {error}") from None

@@ -2,12 +2,11 @@
 
 import dataclasses
 import functools
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from treeproj_fast.formats import atomic_file
+from treeproj_fast.formats import Format, write_bytes
 from treeproj_fast.models.checkpoints import WEIGHTS
 from treeproj_fast.projection.projector import Projector
 from treeproj_fast.studies import figures, measures
@@ -21,9 +20,10 @@ from treeproj_fast.studies.tasks import Task
 from treeproj_fast.studies.training import ACCURACIES, train
 from treeproj_fast.sweep.digests import content_digest, digest
 
-FORMAT, VERSION = "treeproj_fast.study", 1
+RESULTS = Format("treeproj_fast.study", 1, dict[str, Any])
+_PROBE = Format("treeproj_fast.probe", 1, dict[str, Any])
 
-Results = dict[str, list[Row]]
+type Results = dict[str, list[Row]]
 
 
 def run_all(
@@ -54,19 +54,16 @@ class _Study:
         device: str | None,
         report: Callable[[str, Row], None],
     ) -> None:
-        self.task, self.preset, self.out, self.device, self.report = (
-            task,
-            preset,
-            out,
-            device,
-            report,
-        )
+        self.task, self.preset, self.out = task, preset, out
+        self.device, self.report = device, report
         self.gold = sample(task.trees, preset.sentences)
         self.gold_file = out / "gold.trees"
         self.gold_text = "".join(f"{tree}\n" for tree in self.gold)
         if self.gold_file.exists() and self.gold_file.read_text("utf-8") != self.gold_text:
             raise ValueError(f"{self.gold_file} holds other trees; choose another folder")
-        if (found := out / "results.json").exists() and FORMAT.encode() not in found.read_bytes():
+        if (
+            found := out / "results.json"
+        ).exists() and RESULTS.name.encode() not in found.read_bytes():
             raise ValueError(f"{found} is not a study's; choose another folder")
 
     def folder(self, recipe: Recipe) -> Path:
@@ -74,7 +71,7 @@ class _Study:
 
     def run(self) -> Results:
         preset, recipes = self.preset, self.preset.recipes()
-        _write(self.gold_file, self.gold_text)
+        write_bytes(self.gold_file, self.gold_text.encode())
         points = self._dynamics(recipes)
         by_run = {r.name: [point for point in points if point["run"] == r.name] for r in recipes}
         tasked = [recipe for recipe in recipes if recipe.objective == "seq2seq"]
@@ -92,9 +89,8 @@ class _Study:
                 for name, rows in self._experiments(recipe, by_run[recipe.name]).items():
                     results[name] += rows
         results["probe_trends"] = trends(results["probe"], measures.PROBE_MEASURES)
-        stored = {"format": FORMAT, "version": VERSION, "task": self.task.name}
-        stored |= {"preset": dataclasses.asdict(preset), "results": results}
-        _write(self.out / "results.json", json.dumps(stored, indent=1))
+        stored = {"task": self.task.name, "preset": dataclasses.asdict(preset), "results": results}
+        RESULTS.write(self.out / "results.json", stored, indent=1)
         probed = [_part(row, "group", "step", "probe_f1") for row in results["probe"]]
         figures.plot_dynamics(points + probed, self.out / "dynamics.png")
         figures.plot_findings(results["perturbation"], seeded, self.out / "findings.png")
@@ -139,12 +135,15 @@ class _Study:
         """Kept on disk under a digest of all that it depends on: a probe takes long to train."""
         threshold, recipe = point["threshold"], self.preset.probe
         files = content_digest([self.out / point["model"] / WEIGHTS, self.gold_file])
-        path = self.out / "probes" / f"{digest(VERSION, files, threshold, repr(recipe))}.json"
+        path = self.out / "probes" / f"{digest(1, files, threshold, repr(recipe))}.json"
         if not path.exists():
             row = measures.probe_row(self._open(point), self.gold, threshold, recipe)
-            _write(path, json.dumps(row))
+            _PROBE.write(path, row)
             self.report(point["run"], {"step": point["step"]} | row)
-        return _part(point, "group", "run", "step") | json.loads(path.read_bytes())
+        row = _PROBE.read(path, format=_PROBE.name, version=1)
+        return _part(point, "group", "run", "step") | _part(
+            row, "threshold", *measures.PROBE_MEASURES
+        )
 
     def _open(self, point: Row) -> Projector:
         return Projector.from_pretrained(self.out / point["model"], device=self.device)
@@ -152,9 +151,3 @@ class _Study:
 
 def _part(row: Row, *keys: str) -> dict[str, Any]:
     return {key: row[key] for key in keys}
-
-
-def _write(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_file(path) as draft:
-        draft.write_text(text, "utf-8")

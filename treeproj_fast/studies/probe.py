@@ -13,14 +13,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from treeproj_fast.projection.projector import Projector
+from treeproj_fast.resuming import seed_from, seeded
 from treeproj_fast.studies.decoder import Cache, PaperDecoder
-from treeproj_fast.studies.optimising import (
-    Optimiser,
-    length_groups,
-    padded,
-    seeded,
-    training_batches,
-)
+from treeproj_fast.studies.optimising import Optimiser, length_groups, padded, training_batches
 from treeproj_fast.studies.presets import SMALL_PROBE, Recipe
 from treeproj_fast.studies.states import Reader
 from treeproj_fast.trees import Tree, bracket_score
@@ -52,7 +47,7 @@ def probe(projector: Projector, gold: Sequence[Tree], recipe: Recipe = SMALL_PRO
     # Models differ in the offset and scale of their states, which should not decide the result.
     deviation, mean = torch.std_mean(torch.cat(vectors[held:]), 0)
     vectors = [(words - mean) / (deviation + 1e-6) for words in vectors]
-    with seeded(reader.device, recipe.seed, "probe"):
+    with seeded(seed_from(recipe.seed, "probe"), reader.device):
         model = _Probe(len(mean), max(map(len, trees)), recipe).to(reader.device)
         with torch.enable_grad():
             _fit(model, vectors[held:], list(map(linearise, trees[held:])), recipe)

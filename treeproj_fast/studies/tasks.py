@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from treeproj_fast.formats import atomic_file
+from treeproj_fast.formats import write_bytes
 from treeproj_fast.studies import pcfgset
 from treeproj_fast.trees import MAX_WORDS, Tree, located, read_lines, read_trees
 from treeproj_fast.trees.spans import kept_brackets
@@ -68,10 +68,8 @@ def write_task(task: Task, out: str | Path) -> None:
     for path, text in texts.items():
         if path.exists() and path.read_bytes() != text.encode():
             raise ValueError(f"{path} exists and holds something else; choose another folder")
-    Path(out).mkdir(parents=True, exist_ok=True)
     for path, text in texts.items():
-        with atomic_file(path) as draft:
-            draft.write_bytes(text.encode())
+        write_bytes(path, text.encode())
 
 
 def _file(folder: Path, name: str) -> Path:

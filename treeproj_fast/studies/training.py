@@ -8,16 +8,17 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
 import torch
 
 from treeproj_fast import kernels
+from treeproj_fast.formats import locked
 from treeproj_fast.kernels import matmul
 from treeproj_fast.models import checkpoints
 from treeproj_fast.models.checkpoints import WordTokenizer
 from treeproj_fast.models.paper import PaperEncoder
+from treeproj_fast.resuming import optimiser_state, restore_optimiser, seed_from, seeded
 from treeproj_fast.studies.decoder import PaperDecoder
-from treeproj_fast.studies.optimising import Optimiser, seeded, training_batches
+from treeproj_fast.studies.optimising import Optimiser, training_batches
 from treeproj_fast.studies.presets import Recipe
 from treeproj_fast.studies.rows import Row, sample
 from treeproj_fast.studies.tasks import MAX_TARGET, Example, Task
@@ -70,12 +71,8 @@ def train(
     ``report`` is given each new checkpoint's record. The untrained model is step 0.
     """
     trainer = _Trainer(task, recipe, Path(out), kernels.resolve_device(device))
-    trainer.out.mkdir(parents=True, exist_ok=True)
-    try:
-        with filelock.FileLock(trainer.out / ".lock", timeout=0), torch.enable_grad():
-            return trainer.run(report or (lambda record: None))
-    except filelock.Timeout:
-        raise ValueError(f"another process is training in {out}") from None
+    with locked(Path(out, ".lock"), f"another process is training in {out}"), torch.enable_grad():
+        return trainer.run(report or (lambda record: None))
 
 
 class _Trainer:
@@ -92,7 +89,7 @@ class _Trainer:
             "task": task.name,
             "data": hashlib.sha256(data.encode()).hexdigest()[:16],
         }
-        with seeded(torch.device("cpu"), recipe.seed, "weights"):
+        with seeded(seed_from(recipe.seed, "weights"), torch.device("cpu")):
             self.model = self._build().to(device)
         self.optimiser = Optimiser(self.model, recipe)
         self.history: list[Row] = []
@@ -122,7 +119,7 @@ class _Trainer:
         autocast = torch.autocast(self.device.type, torch.bfloat16, enabled=rough)
         losses = []
         for step, batch in zip(range(done + 1, recipe.steps + 1), batches):
-            with seeded(self.device, recipe.seed, step), autocast:
+            with seeded(seed_from(recipe.seed, step), self.device), autocast:
                 loss = self.model.loss([self.pairs[index] for index in batch])
             self.optimiser.update(loss, step)
             losses.append(loss.detach())
@@ -147,7 +144,7 @@ class _Trainer:
         if not moments and 0 < self.history[-1]["step"] < self.recipe.steps:
             raise ValueError(f"{folder} has no optimiser state, so the run cannot go on from it")
         self.model.load_paper_state(last.state)
-        self.optimiser.restore(moments)
+        restore_optimiser(self.optimiser.adam, moments)
         self.clock -= self.history[-1]["cpu_seconds"]
 
     def _save(self, step: int, loss: float | None) -> Row:
@@ -166,7 +163,9 @@ class _Trainer:
                 "target_vocabulary": self.target.vocabulary,
                 "history": self.history,
             },
-            trainer_tensors=self.optimiser.moments() if step < self.recipe.steps else None,
+            trainer_tensors=optimiser_state(self.optimiser.adam)
+            if step < self.recipe.steps
+            else None,
         )
         for folder in earlier:  # the moments are twice the weights, and only the last are needed
             (folder / checkpoints.TRAINER).unlink(missing_ok=True)

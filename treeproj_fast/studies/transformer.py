@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from treeproj_fast.models.paper import PaperEncoder
+from treeproj_fast.resuming import seed_from, seeded
 from treeproj_fast.studies.decoder import PaperDecoder
-from treeproj_fast.studies.optimising import PADDING, length_groups, padded, seeded
+from treeproj_fast.studies.optimising import PADDING, length_groups, padded
 
 Pair = tuple[list[int], list[int]]
 """The ids of a source between its start and end, and of a target with its end."""
@@ -48,7 +49,7 @@ class Learner(nn.Module):
         """
         right = []
         training = self.training
-        with torch.no_grad(), seeded(self.device, "accuracy"):
+        with torch.no_grad(), seeded(seed_from("accuracy"), self.device):
             self.eval()
             for group in length_groups([len(source) + len(target) for source, target in pairs]):
                 logits, targets = self([pairs[index] for index in group])

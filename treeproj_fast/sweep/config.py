@@ -4,10 +4,12 @@ import difflib
 import os
 import re
 import tomllib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import msgspec
 
 from treeproj_fast.projection.options import Options, require_choice
 from treeproj_fast.trees import file_format, read_lines
@@ -16,25 +18,29 @@ HALF = "half"
 """The threshold that stands for half of each model's depth."""
 
 _REQUIRED = ("models", "corpora", "thresholds", "out")
-_LISTS = ("corpora", "thresholds", "layers", "revisions", "vocabulary_from")
-_WHOLE = ("layers", "seed", "sample", "shard_size", "memory_budget", "heads")
-_POSITIVE = ("sample", "shard_size", "memory_budget", "heads")
-_FLAGS = ("add_bos", "causal", "split_punctuation")
+
+# Each type ends with what a message calls it. A list may be given as its one item.
+_Text = Annotated[str, msgspec.Meta(min_length=1), "text in quotes"]
+_Texts = Annotated[tuple[_Text, ...], "text in quotes"]
+_MaybeText = Annotated[_Text | None, "text in quotes"]
+_Flag = Annotated[bool, "true or false"]
+_Count = Annotated[Annotated[int, msgspec.Meta(ge=1)] | None, "a whole number of at least 1"]
+_ENTRIES = {"models": Annotated[tuple[_Text | dict[str, Any], ...], "text in quotes, or tables"]}
 
 
 @dataclass(frozen=True)
 class ModelEntry:
     """One of ``models``. The config's top level gives the default of each field but ``path``."""
 
-    path: str
-    revisions: tuple[str, ...] = ()
-    tokenizer: str | None = None
-    group: str | None = None
-    vocabulary: str | None = None
-    vocabulary_from: tuple[str, ...] = ()
-    split_punctuation: bool = True
-    heads: int = 8
-    causal: bool = False
+    path: _Text
+    revisions: _Texts = ()
+    tokenizer: _MaybeText = None
+    group: _MaybeText = None
+    vocabulary: _MaybeText = None
+    vocabulary_from: _Texts = ()
+    split_punctuation: _Flag = True
+    heads: Annotated[int, msgspec.Meta(ge=1), "a whole number of at least 1"] = 8
+    causal: _Flag = False
 
 
 @dataclass(frozen=True)
@@ -42,23 +48,25 @@ class SweepConfig:
     """Build one with ``read`` or ``of``, which check it. Paths are relative to ``base``."""
 
     models: tuple[ModelEntry, ...]
-    corpora: tuple[str, ...]
-    thresholds: tuple[int | str, ...]
-    out: str
-    layers: tuple[int, ...] = (-1,)
-    sample: int | None = None
-    seed: int = 0
-    distance: str = "cosine"
-    decoder: str = "greedy"
-    score: str = "split"
-    precision: str = "fp32"
-    add_bos: bool = True
-    encoding: str = "utf-8"
-    format: str | None = None
-    device: str | None = None
-    memory_budget: int | None = None
-    shard_size: int = 2000
-    slurm: Mapping[str, Any] = field(default_factory=dict)
+    corpora: _Texts
+    thresholds: Annotated[tuple[int | Literal["half"], ...], 'whole numbers or "half"']
+    out: _Text
+    layers: Annotated[tuple[int, ...], "whole numbers"] = (-1,)
+    sample: _Count = None
+    seed: Annotated[int, "a whole number"] = 0
+    distance: _Text = "cosine"
+    decoder: _Text = "greedy"
+    score: _Text = "split"
+    precision: _Text = "fp32"
+    add_bos: _Flag = True
+    encoding: _Text = "utf-8"
+    format: _MaybeText = None
+    device: _MaybeText = None
+    memory_budget: _Count = None
+    shard_size: Annotated[int, msgspec.Meta(ge=1), "a whole number of at least 1"] = 2000
+    slurm: Annotated[dict[str, Any], "a table of submitit's parameters"] = field(
+        default_factory=dict
+    )
     base: Path = Path()
 
     @classmethod
@@ -77,22 +85,16 @@ class SweepConfig:
     @classmethod
     def of(cls, base: str | os.PathLike[str] = ".", /, **keys: Any) -> "SweepConfig":
         """From the keys of a config file."""
-        own = [f.name for f in fields(cls) if f.name != "base"]
-        shared = [f.name for f in fields(ModelEntry) if f.name != "path"]
-        keys = {key: value for key, value in keys.items() if value is not None}
-        _require_known(keys, own + shared)
-        slurm = keys.pop("slurm", {})
-        if not isinstance(slurm, Mapping):
-            raise ValueError(f"slurm must be a table of submitit's parameters, not {slurm!r}")
-        if misplaced := [key for key in slurm if key in own + shared]:
+        shared = {f.name: f.type for f in fields(ModelEntry) if f.name != "path"}
+        types = {f.name: f.type for f in fields(cls) if f.name != "base"} | shared
+        keys = _checked({k: v for k, v in keys.items() if v is not None}, types | _ENTRIES)
+        if misplaced := [key for key in keys.get("slurm", ()) if key in types]:
             raise ValueError(f"{misplaced[0]} lies under [slurm]; move it above that line")
         if absent := [key for key in _REQUIRED if key not in keys]:
             raise ValueError(f"{absent[0]} is missing; every sweep needs {', '.join(_REQUIRED)}")
-        entries = _listed("models", keys.pop("models"))
-        keys = {key: _checked(key, value) for key, value in keys.items()}
         defaults = {key: keys.pop(key) for key in shared if key in keys}
-        models = tuple(_model_entry(entry, defaults) for entry in entries)
-        return cls(models, **keys, slurm=dict(slurm), base=Path(base).absolute())
+        models = tuple(_model_entry(entry, defaults) for entry in keys.pop("models"))
+        return cls(models, **keys, base=Path(base).absolute())
 
     def __post_init__(self) -> None:
         Options(self.distance, self.decoder, self.score, self.seed)
@@ -121,53 +123,46 @@ def as_config(config: ConfigLike, keys: Mapping[str, Any]) -> SweepConfig:
 
 
 def _model_entry(entry: Any, defaults: dict[str, Any]) -> ModelEntry:
-    table = entry if isinstance(entry, Mapping) else {"path": _checked("models", entry)}
-    _require_known(table, [f.name for f in fields(ModelEntry)], " in an entry of models")
+    table = entry if isinstance(entry, dict) else {"path": entry}
+    table = _checked(table, {f.name: f.type for f in fields(ModelEntry)}, " in an entry of models")
     if "path" not in table:
         raise ValueError(f"an entry of models has no path: {entry!r}")
-    model = ModelEntry(**defaults | {key: _checked(key, value) for key, value in table.items()})
+    model = ModelEntry(**defaults | table)
     if model.vocabulary and model.vocabulary_from:
         raise ValueError(f"{model.path} has both vocabulary and vocabulary_from; keep one")
     return model
 
 
-def _require_known(keys: Iterable[str], known: Collection[str], where: str = "") -> None:
-    for key in keys:
-        if key not in known:
-            close = difflib.get_close_matches(key.lower(), known, 1)
-            hint = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(known)}"
+def _checked(keys: Mapping[str, Any], types: Mapping[str, Any], where: str = "") -> dict[str, Any]:
+    checked = {}
+    for key, value in keys.items():
+        if key not in types:
+            close = difflib.get_close_matches(key.lower(), types, 1)
+            hint = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(types)}"
             raise ValueError(f"unknown key {key!r}{where}; {hint}")
+        kind, *_, described = get_args(types[key])
+        if get_origin(kind) is not tuple:
+            plain = _plain(key, value)
+        elif isinstance(value, str | Mapping) or not isinstance(value, Iterable):
+            plain = [_plain(key, value)]
+        elif not (plain := [_plain(key, item) for item in value]):
+            raise ValueError(f"{key} is empty")
+        try:
+            checked[key] = msgspec.convert(plain, types[key])
+        except msgspec.ValidationError:
+            raise ValueError(f"{key} takes {described}, not {value!r}") from None
+    return checked
 
 
-def _listed(key: str, value: Any) -> tuple[Any, ...]:
-    single = isinstance(value, str | Mapping) or not isinstance(value, Iterable)
-    if not (items := (value,) if single else tuple(value)):
-        raise ValueError(f"{key} is empty")
-    return items
-
-
-def _checked(key: str, value: Any) -> Any:
-    if key in _LISTS:
-        return tuple(dict.fromkeys(_checked_item(key, item) for item in _listed(key, value)))
-    return _checked_item(key, value)
-
-
-def _checked_item(key: str, value: Any) -> Any:
-    if key in _FLAGS:
-        if not isinstance(value, bool):
-            raise ValueError(f"{key} must be true or false, not {value!r}")
-        return value
-    if key in _WHOLE or (key == "thresholds" and value != HALF):
-        if isinstance(value, bool) or not hasattr(value, "__index__"):
-            raise ValueError(f"{key} takes whole numbers, not {value!r}")
-        if key in _POSITIVE and value < 1:
-            raise ValueError(f"{key} must be at least 1, not {value}")
-        return int(value)
-    if not isinstance(value, str | os.PathLike) or not (text := os.fspath(value).strip()):
-        raise ValueError(f"{key} takes text in quotes, not {value!r}")
-    if min(text) < " ":
-        raise ValueError(f"{key} has a backslash that TOML read as an escape: {text!r}; write /")
-    return text
+def _plain(key: str, value: Any) -> Any:
+    """Python's paths and NumPy's integers as TOML would give them."""
+    if isinstance(value, str | os.PathLike):
+        if min(text := os.fspath(value).strip(), default=" ") < " ":
+            raise ValueError(
+                f"{key} has a backslash that TOML read as an escape: {text!r}; write /"
+            )
+        return text
+    return value if isinstance(value, int) or not hasattr(value, "__index__") else int(value)
 
 
 def _quoted(error: Exception, lines: list[str]) -> str:

@@ -15,9 +15,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from treeproj_fast.sweep.config import SweepConfig
-from treeproj_fast.sweep.digests import content_digest, digest
+from treeproj_fast.sweep.digests import MEANING, content_digest, digest
 from treeproj_fast.sweep.paths import expand
-from treeproj_fast.sweep.tables import VERSION, read_notes, read_table, write_table
+from treeproj_fast.sweep.tables import read_notes, read_table, write_table
 from treeproj_fast.trees import BASELINES, MAX_WORDS, Sentence, Tree, baseline
 from treeproj_fast.trees.reading import file_format, iter_sentences
 
@@ -88,14 +88,14 @@ def _open(config: SweepConfig, name: str, cache: Path) -> tuple[Corpus, pa.Table
     path = config.locate(name)
     format = file_format(path, config.format)
     options = config.encoding, format, config.sample, config.seed, config.shard_size
-    key = digest(VERSION, content_digest([path]), options)
+    key = digest(MEANING, content_digest([path]), options)
     staged = cache / f"corpus-{key}.parquet"
     if staged.exists():
         return Corpus(name, key, staged, **read_notes(staged)["facts"]), None
 
     rng = random.Random(config.seed)
     rows = (_row(index, sentence, rng) for index, sentence in _sampled(config, path))
-    chunks = iter(lambda: list(itertools.islice(rows, 512)), [])
+    chunks = map(list, itertools.batched(rows, 512))
     table = pa.Table.from_batches((pa.RecordBatch.from_pylist(c, _SCHEMA) for c in chunks), _SCHEMA)
     if not len(table):
         raise ValueError(f"corpora: {name} holds no sentence")

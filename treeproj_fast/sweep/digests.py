@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 DIGEST_LENGTH = 24
+MEANING = 1
+"""Part of every result's name. Raising it has all stored results computed again."""
 
 
 def digest(*parts: Any) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from treeproj_fast.formats import atomic_file
+from treeproj_fast.formats import write_bytes
 
 FIGURE_FORMATS = ("svg", "pdf", "png")
 
@@ -58,7 +58,6 @@ class Document:
 
     def figure(self, caption: str, pictures: dict[str, Figure | str]) -> None:
         """Each picture, a figure or SVG text, is also saved in a file named after its key."""
-        self._figures.mkdir(exist_ok=True)
         images = []
         for name, picture in pictures.items():
             svg = picture.encode() if isinstance(picture, str) else _rendered(picture, "svg")
@@ -66,8 +65,7 @@ class Document:
             saved = (
                 svg if isinstance(picture, str) or format == "svg" else _rendered(picture, format)
             )
-            with atomic_file(self._figures / f"{self._file_name(name)}.{format}") as draft:
-                draft.write_bytes(saved)
+            write_bytes(self._figures / f"{self._file_name(name)}.{format}", saved)
             data = base64.b64encode(svg).decode()
             images.append(f'<img alt="{escape(name)}" src="data:image/svg+xml;base64,{data}">')
         self._parts.append(
@@ -76,8 +74,7 @@ class Document:
         )
 
     def save(self, path: Path) -> None:
-        with atomic_file(path) as draft:
-            draft.write_text("\n".join([*self._parts, "</body></html>\n"]), "utf-8")
+        write_bytes(path, "\n".join([*self._parts, "</body></html>\n"]).encode())
 
     def _file_name(self, name: str) -> str:
         stem = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:120]

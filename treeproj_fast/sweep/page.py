@@ -16,7 +16,7 @@ from treeproj_fast.sweep.running import load_results
 from treeproj_fast.sweep.selection import MEASURES, Correlation, correlations
 from treeproj_fast.sweep.store import Store
 from treeproj_fast.sweep.summary import CONFIDENCE
-from treeproj_fast.sweep.tables import read_notes, write_csv
+from treeproj_fast.sweep.tables import Notes, read_notes, write_csv
 from treeproj_fast.trees import CONVENTIONS, Tree
 
 _ROWS_SHOWN = 20
@@ -172,12 +172,10 @@ def _group(page: Document, name: str, rows: Rows) -> None:
         page.figure(caption, {f"settings {name}": figures.heat_maps(_at_end(rows))})
 
 
-def _example(
-    page: Document, name: str, row: dict[str, Any], store: Store, notes: dict[str, Any]
-) -> None:
+def _example(page: Document, name: str, row: dict[str, Any], store: Store, notes: Notes) -> None:
     for shard in notes["examples"][row["model"]][row["corpus"]]:
-        example = read_notes(store.sentences / shard).get("example", {"charts": []})
-        for threshold, layer, text, sci in example["charts"]:
+        example = read_notes(store.sentences / shard).get("example")
+        for threshold, layer, text, sci in example["charts"] if example else ():
             if (threshold, layer) == (row["threshold"], row["layer"]):
                 tree = Tree.from_string(text)
                 caption = (

@@ -12,10 +12,9 @@ from tqdm import tqdm
 from treeproj_fast.projection.options import Setting, resolve_settings
 from treeproj_fast.sweep.config import HALF, ConfigLike, SweepConfig, as_config
 from treeproj_fast.sweep.corpora import Corpus, find_corpora
-from treeproj_fast.sweep.digests import content_digest, digest, stamp
+from treeproj_fast.sweep.digests import MEANING, content_digest, digest, stamp
 from treeproj_fast.sweep.sources import Source, describe, find_sources, tokenizer_digest
-from treeproj_fast.sweep.store import Store, Wanted
-from treeproj_fast.sweep.tables import VERSION
+from treeproj_fast.sweep.store import Known, Manifest, Store, Wanted
 
 _RESULT_OPTIONS = ("distance", "decoder", "score", "seed", "precision", "add_bos")
 _READERS = 8
@@ -57,15 +56,12 @@ class Plan:
     def wanted(self) -> Wanted:
         return {m.shard_key(*block): m.settings for m in self.readable for block in self.blocks()}
 
-    def manifest(self) -> dict[str, Any]:
-        return {
-            "options": _options(self.config) | {"sample": self.config.sample},
-            "corpora": {corpus.name: corpus.sentences for corpus in self.corpora},
-            "models": {
-                model.source.name: {k: getattr(model, k) for k in ("stamp", "depth", "weights")}
-                for model in self.readable
-            },
-        }
+    def manifest(self) -> Manifest:
+        return Manifest(
+            _options(self.config) | {"sample": self.config.sample},
+            {corpus.name: corpus.sentences for corpus in self.corpora},
+            {m.source.name: Known(m.stamp, m.depth, m.weights) for m in self.readable},
+        )
 
     def __str__(self) -> str:
         survey = self.store.survey(self.wanted())
@@ -102,13 +98,13 @@ def plan(config: ConfigLike = None, /, **keys: Any) -> Plan:
 
 def make_plan(config: SweepConfig, *, dry: bool, progress: bool) -> Plan:
     store = Store(config.folder)
-    known = store.read_manifest().get("models", {})
+    known = earlier.models if (earlier := store.read_manifest()) else {}
     models = [Model(source) for source in find_sources(config)]
     corpora = find_corpora(config, store.cache)
     thresholds = [None if value == HALF else int(value) for value in config.thresholds]
     bar: dict[str, Any] = {"disable": None if progress else True, "leave": False}
     for model in tqdm(models, "checking", **bar):
-        _inspect(model, known.get(model.source.name, {}))
+        _inspect(model, known.get(model.source.name))
         try:
             if not model.fault:
                 model.settings = resolve_settings(model.depth, thresholds, config.layers)
@@ -127,7 +123,7 @@ def make_plan(config: SweepConfig, *, dry: bool, progress: bool) -> Plan:
         source = model.source
         given = source.words and (of_words(source.words), source.heads, source.causal)
         tokenizer = source.tokenizer and of_tokenizer(source.tokenizer)
-        model.key = digest(VERSION, source.name, model.weights, given, tokenizer, _options(config))
+        model.key = digest(MEANING, source.name, model.weights, given, tokenizer, _options(config))
     unstaged = {corpus: table for corpus, table in corpora.items() if table is not None}
     return Plan(config, store, models, list(corpora), unstaged)
 
@@ -136,12 +132,12 @@ def _options(config: SweepConfig) -> dict[str, Any]:
     return {name: getattr(config, name) for name in _RESULT_OPTIONS}
 
 
-def _inspect(model: Model, known: dict[str, Any]) -> None:
+def _inspect(model: Model, known: Known | None) -> None:
     place = model.source.place
     try:
         model.stamp = place.commit or stamp(place.files())
-        if known.get("stamp") == model.stamp:
-            model.depth, model.weights = known["depth"], known["weights"]
+        if known and known.stamp == model.stamp:
+            model.depth, model.weights = known.depth, known.weights
         else:
             model.depth, model.weights = model.source.depth(), place.commit or ""
     except Exception as error:  # loaders raise almost anything on a damaged file

@@ -78,7 +78,7 @@ def sweep(
         write_csv(store.failures.with_suffix(".csv"), failures)
         write_csv(store.summary.with_suffix(".csv"), summary)
         write_table(store.failures, failures)
-        write_table(store.summary, summary, options=plan.manifest()["options"], examples=examples)
+        write_table(store.summary, summary, options=plan.manifest().options, examples=examples)
     computed = len(before.missing) - len(after.missing)
     reused = sum(map(len, before.good.values()))
     return SweepResult(store.folder, summary, failures, computed, reused, len(before.stale))

@@ -4,7 +4,6 @@ A shard holds one checkpoint's results on one block of a corpus, at one or more 
 is a digest of all that those results depend on, then a digest of the settings.
 """
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
@@ -13,25 +12,35 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import filelock
+import msgspec
 import numpy as np
 import pyarrow as pa
 
-from treeproj_fast.formats import DRAFTS, atomic_file
+from treeproj_fast.formats import DRAFTS, Format, locked
 from treeproj_fast.projection.options import Setting
 from treeproj_fast.sweep.digests import DIGEST_LENGTH, digest
-from treeproj_fast.sweep.tables import (
-    VERSION,
-    NewerFormatError,
-    read_notes,
-    read_table,
-    write_table,
-)
+from treeproj_fast.sweep.tables import read_notes, read_table, write_table
 
-_FORMAT = "treeproj_fast.sweep"
 _SHARD_NAME = re.compile(rf"([0-9a-f]{{{DIGEST_LENGTH}}})-[0-9a-f]{{8}}\.parquet")
 
-Wanted = Mapping[str, Collection[Setting]]
+type Wanted = Mapping[str, Collection[Setting]]
+
+
+class Known(msgspec.Struct):
+    """What a sweep has learnt from a model's files, which holds while ``stamp`` does."""
+
+    stamp: str
+    depth: int
+    weights: str
+
+
+class Manifest(msgspec.Struct):
+    options: dict[str, Any]
+    corpora: dict[str, int]
+    models: dict[str, Known]
+
+
+_MANIFEST = Format("treeproj_fast.sweep", 1, Manifest)
 
 
 @dataclass
@@ -58,43 +67,22 @@ class Store:
         names = self.summary, self.failures
         return [*names, *(name.with_suffix(".csv") for name in names)]
 
-    def read_manifest(self) -> dict[str, Any]:
-        """Empty for a folder that a sweep may start in."""
-        if not self.manifest.exists():
-            ours = self.sentences, self.aside, self.cache, *self.tables
-            if (taken := [path for path in ours if path.exists()]) and not self.manifest.exists():
-                raise ValueError(f"{taken[0]} exists and is not a sweep's; choose another out")
-            return {}
-        try:
-            found = json.loads(self.manifest.read_bytes())
-        except ValueError:
-            found = None
-        if not isinstance(found, dict) or found.get("format") != _FORMAT:
-            raise ValueError(f"{self.manifest} is not a sweep's manifest; choose another out")
-        if found["version"] > VERSION:
-            raise NewerFormatError(self.manifest)
-        return found
+    def read_manifest(self) -> Manifest | None:
+        """None for a folder that a sweep may start in."""
+        ours = self.sentences, self.aside, self.cache, *self.tables
+        if (taken := [path for path in ours if path.exists()]) and not self.manifest.exists():
+            raise ValueError(f"{taken[0]} exists and is not a sweep's; choose another out")
+        return _MANIFEST.read(self.manifest) if self.manifest.exists() else None
 
     @contextmanager
-    def claimed(self, manifest: Mapping[str, Any]) -> Iterator[None]:
-        """The system frees the lock when its holder dies, however it dies."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.folder / ".sweep.lock", timeout=0)
-        try:
-            lock.acquire()
-        except filelock.Timeout:
-            raise ValueError(f"another sweep is running in {self.folder}") from None
-        try:
-            with atomic_file(self.manifest) as draft:
-                whole = {"format": _FORMAT, "version": VERSION, **manifest}
-                draft.write_text(json.dumps(whole, indent=1), "utf-8")
+    def claimed(self, manifest: Manifest) -> Iterator[None]:
+        with locked(self.folder / ".sweep.lock", f"another sweep is running in {self.folder}"):
+            _MANIFEST.write(self.manifest, manifest, indent=1)
             for folder in self.sentences, self.cache, self.folder:
                 folder.mkdir(exist_ok=True)
                 for draft in filter(Path.is_file, folder.glob(DRAFTS)):
                     draft.unlink(missing_ok=True)
             yield
-        finally:
-            lock.release()
 
     def shard(self, key: str, settings: Collection[Setting]) -> Path:
         return self.sentences / f"{key}-{digest(sorted(settings))[:8]}.parquet"

@@ -1,54 +1,56 @@
 """Versioned Parquet files and CSV files, written atomically."""
 
 import csv
-import json
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from treeproj_fast.formats import atomic_file
+from treeproj_fast.formats import Format, atomic_file
 
-VERSION = 1
 _KEY = b"treeproj_fast"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-class NewerFormatError(ValueError):
-    def __init__(self, path: Path) -> None:
-        super().__init__(f"{path} was written by a later release; upgrade treeproj_fast")
+class Notes(TypedDict, total=False):
+    """What a table's metadata holds: three fields of a shard, one of a corpus, two of a summary."""
+
+    settings: Sequence[tuple[int, int]]
+    failures: list[tuple[int, int, str]]
+    example: dict[str, Any]
+    facts: dict[str, Any]
+    options: dict[str, Any]
+    examples: dict[str, dict[str, list[str]]]
 
 
-def write_table(path: Path, table: pa.Table, rows_a_group: int | None = None, **notes: Any) -> None:
-    """``notes`` go in the file's metadata, as JSON, beside the version."""
-    metadata = {_KEY: json.dumps({"version": VERSION} | notes)}
+_FORMAT = Format("treeproj_fast.table", 1, Notes)
+
+
+def write_table(
+    path: Path, table: pa.Table, rows_a_group: int | None = None, **notes: Unpack[Notes]
+) -> None:
     with atomic_file(path) as draft, draft.open("wb") as file:
-        pq.write_table(table.replace_schema_metadata(metadata), file, rows_a_group)
+        pq.write_table(
+            table.replace_schema_metadata({_KEY: _FORMAT.encode(notes)}), file, rows_a_group
+        )
 
 
-def read_notes(path: Path) -> dict[str, Any]:
-    with pq.ParquetFile(path) as file:
-        return _notes(path, file)
+def read_notes(path: Path) -> Notes:
+    return read_table(path, [])[1]
 
 
 def read_table(
     path: Path, columns: list[str] | None = None, group: int | None = None
-) -> tuple[pa.Table, dict[str, Any]]:
+) -> tuple[pa.Table, Notes]:
     with pq.ParquetFile(path) as file:
-        notes = _notes(path, file)
+        notes = _FORMAT.decode(
+            (file.metadata.metadata or {}).get(_KEY, b""), path, format=_FORMAT.name
+        )
         groups = range(file.num_row_groups) if group is None else [group]
         table = file.read_row_groups(groups, columns, use_threads=False)
         return table.replace_schema_metadata(None), notes
-
-
-def _notes(path: Path, file: pq.ParquetFile) -> dict[str, Any]:
-    if _KEY not in (metadata := file.metadata.metadata or {}):
-        raise ValueError(f"{path} was not written by a sweep")
-    notes = json.loads(metadata[_KEY])
-    if notes["version"] > VERSION:
-        raise NewerFormatError(path)
-    return notes
 
 
 def write_csv(path: Path, table: pa.Table) -> None:

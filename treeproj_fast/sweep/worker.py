@@ -18,7 +18,7 @@ from treeproj_fast.sweep.digests import digest, stamp
 from treeproj_fast.sweep.sources import describe
 from treeproj_fast.sweep.store import Store
 from treeproj_fast.sweep.summary import SENTENCES
-from treeproj_fast.sweep.tables import read_table, write_table
+from treeproj_fast.sweep.tables import Notes, read_table, write_table
 from treeproj_fast.sweep.tasks import Piece, Task
 from treeproj_fast.trees import Convention, Tree, bracket_counts
 
@@ -117,7 +117,7 @@ def _shard(
     tokens: list[Tokenized | str],
     projector: Projector,
     progress: Progress,
-) -> tuple[pa.Table, dict[str, Any]]:
+) -> tuple[pa.Table, Notes]:
     config, source = task.config, task.model.source
     faults = {at: fault for at, fault in enumerate(tokens) if isinstance(fault, str)}
     given = {at: each for at, each in enumerate(tokens) if isinstance(each, Tokenized)}
@@ -150,7 +150,7 @@ def _shard(
     table = pa.concat_tables(
         _rows(same | setting._asdict(), block, done, found) for setting, found in results.items()
     )
-    notes: dict[str, Any] = {"settings": piece.settings}
+    notes: Notes = {"settings": piece.settings}
     notes["failures"] = [(block.indices[at], block.lines[at], faults[at]) for at in sorted(faults)]
     if done and piece.block == piece.corpus.example_block:
         row = min(range(len(done)), key=lambda r: abs(len(given[done[r]].words) - EXAMPLE_WORDS))
