@@ -26,7 +26,7 @@ _ROWS = [
     (tiny.VOCABULARY, "src_vocab_size tgt_vocab_size decoder_vocab_size entity_vocab_size"),
     (tiny.VOCABULARY, "ngram_vocab_size_base encoder_hash_byte_group_vocab"),
     (tiny.VOCABULARY, "shape_vocab_size pronunciation_vocab_size"),
-    (0, "pad_token_id pad_index"),
+    (0, "pad_token_id pad_index blank_token_id"),
     (3, "bos_token_id cls_token_id decoder_start_token_id"),
     (4, "eos_token_id sep_token_id"),
     (128, "max_position_embeddings n_positions max_seq_len original_max_position_embeddings"),
@@ -57,12 +57,14 @@ _ROWS = [
     (6, "sliding_window sliding_window_size window_size attention_window_size local_attention"),
     (6, "attention_window attention_chunk_size local_radius local_attention_window_len"),
     (8, "index_topk indexer_budget keep_window_size"),
+    (2, "index_block_size index_topk_blocks index_num_local_tokens index_num_sink_tokens"),
+    (2, "n_layers_per_attn_res_block"),
     (16, "index_head_dim indexer_head_dim"),
     (2, "index_n_heads index_num_heads indexer_n_heads"),
     # Experts
     (4, "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num"),
     (2, "num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts"),
-    (1, "n_group topk_group num_expert_group first_k_dense_replace"),
+    (1, "n_group topk_group num_expert_group first_k_dense_replace n_shared_experts"),
     (16, "moe_intermediate_size expert_ffn_hidden_size shared_expert_intermediate_size"),
     (16, "shared_intermediate_size shared_experts_intermediate_size"),
     (16, "moe_shared_expert_intermediate_size router_hidden_size"),
@@ -74,31 +76,102 @@ _ROWS = [
     (8, "mamba_d_state ssm_state_size state_size mamba_chunk_size chunk_size"),
     (64, "mamba_d_ssm"),
     (1, "n_groups"),
+    # Parts for images and sound
+    (32, "adapter_in_dim adapter_input_size adapter_out_dim audio_hidden_size"),
+    (2, "num_filters"),
 ]
 _SIZES = {name: value for value, names in _ROWS for name in names.split()}
 
 _LAYER_KINDS = ("layer_types", "mlp_layer_types", "layers_block_type")
+_CONVOLUTIONS = {"layer_types": ["conv", "full_attention"] * 2}
+_ROTARY = {"rope_type": "default", "rope_theta": 1e4}
+_SMALL_SPEECH = {"speech_encoder_layers": 1, "upsample_initial_channel": 32, "unit_embed_dim": 8}
+# What a type needs in order to be built, or to have all its kinds of layer.
 _OVERRIDES = {
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": _ROTARY | {"mrope_section": [1, 1, 2]}}
+    },
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_v4": {
+        "head_dim": 16,
+        "o_groups": 2,
+        "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 4},
+    },
+    "dory": {"n_input_layers": 1, "n_output_layers": 1},
+    "dots3_note_text": {
+        "head_dim": 16,
+        "per_layer_config": {},
+        "layer_types": ["indexed_attention", "sliding_attention"] * 2,
+    },
+    "emu3": {"vocabulary_map": {}},
+    "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1], "codebook_size": 8},
+    "esmc": {"num_key_value_heads": 4},
+    "funnel": {"block_sizes": [2, 2], "architectures": ["FunnelModel"]},
+    "gemma3n_text": {"num_kv_shared_layers": 2, "intermediate_size": 64},
     "gemma4_text": {"global_head_dim": 16, "num_kv_shared_layers": 2},
-    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "gemma4_unified_text": {"global_head_dim": 16},
+    "glm_moe_dsa": {"indexer_types": ["full", "shared"] * 2},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "hrm_text": {"num_hidden_layers": 1, "L_cycles": 1},
+    "hy_v4": {"indexer_types": ["full", "shared"] * 2},
+    "inkling2_loop_text": {"loop_layer_index_start": 2, "loop_layer_index_end": 4},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kolibri1_1": {"head_dim": 16, "index_compression": 2, "index_pool_size": 8},
+    "lfm2": _CONVOLUTIONS,
+    "lfm2_moe": _CONVOLUTIONS,
     "mamba2": {"num_heads": 8},
+    "mllama_text_model": {"num_hidden_layers": DEPTH + 1, "cross_attention_layers": [2]},
+    "mobilebert": {"intra_bottleneck_size": 16, "num_feedforward_networks": 2},
+    "mpnet": {"relative_attention_num_buckets": 32},
+    "nemotron3_5_transcribe_asr_audio": {"num_key_value_heads": 4},
+    "neomme": {"head_dim": 16},
+    "perceiver": {"d_latents": 32, "num_latents": 8, "num_self_attends_per_block": DEPTH},
+    "qwen4_exp_text": {"indexer_kv_heads": 1, "indexer_compress_ratio": 4, "ple_layer_ids": [3]},
+    "reformer": {
+        "attn_layers": ["local", "lsh"] * 2,
+        "axial_pos_embds_dim": [16, 16],
+        "axial_pos_shape": [8, 16],
+    },
+    "seamless_m4t": _SMALL_SPEECH,
+    "seamless_m4t_v2": _SMALL_SPEECH,
+    "xmod": {"default_language": "en_XX"},
+    "zaya": {"num_experts_per_tok": 1},
 }
+# The first of these that has a type is the class that its published checkpoints are saved from.
+_TASKS = (
+    transformers.AutoModelForImageTextToText,
+    transformers.AutoModelForSeq2SeqLM,
+    transformers.AutoModelForSpeechSeq2Seq,
+    transformers.AutoModelForTextToWaveform,
+    transformers.AutoModelForMaskedLM,
+    transformers.AutoModelForCausalLM,
+    transformers.AutoModelForTextEncoding,
+)
 
 
 def configuration(model_type, **overrides):
     config_class = transformers.CONFIG_MAPPING[model_type]
+    if model_type == "gemma4_assistant":  # its defaults are not valid, and its sibling's are
+        usual = config_class(text_config=configuration("gemma4_unified_assistant").text_config)
+        return config_class(**_shrunk(config_class, usual) | overrides)
     return config_class(**_shrunk(config_class) | overrides)
 
 
 def build(model_type, attention=None, **overrides):
-    """The model that ``Projector.from_pretrained`` would load, with weights that matter.
+    """A model with no task head, and weights that matter. ``overrides`` go to its configuration."""
+    loaders = transformers.AutoModelForTextEncoding, transformers.AutoModel
+    return _build(loaders, configuration(model_type, **overrides), attention)
 
-    ``overrides`` are settings of its configuration.
-    """
-    config = configuration(model_type, **overrides)
-    loader = transformers.AutoModel
-    if type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
-        loader = transformers.AutoModelForTextEncoding
+
+def build_with_head(model_type, **overrides):
+    """The whole model, as its checkpoints are published."""
+    return _build(_TASKS, configuration(model_type, **overrides))
+
+
+def _build(loaders, config, attention=None):
+    loader = next(loader for loader in loaders if type(config) in loader._model_mapping)
     with torch.device("meta"):
         size = loader.from_config(config).num_parameters()
     if size > _MOST_PARAMETERS:
@@ -106,7 +179,9 @@ def build(model_type, attention=None, **overrides):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = loader.from_config(config, attn_implementation=attention, dtype=torch.float32)
-    return tiny.randomised(model)
+    fixed = {name: p.clone() for name, p in model.named_parameters() if not p.requires_grad}
+    tiny.randomised(model).load_state_dict(fixed, strict=False)  # sinusoids may not be saved
+    return model
 
 
 def _shrunk(config_class, usual=None):
