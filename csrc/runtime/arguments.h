@@ -42,21 +42,38 @@ class Arguments {
   void operator()(const char* name, View<T, Rank>& view) {
     const py::object tensor = take(name);
     const char* dtype = dtype_name<std::remove_const_t<T>>();
-    if (!py::isinstance(tensor, torch_.attr("Tensor"))) fail(name, "must be a tensor");
+    if (!py::isinstance(tensor, plain_)) fail(name, "must be a tensor");
+    // A subclass, such as a quantised weight, may keep its numbers in any form or place.
+    const py::handle kind = py::type::handle_of(tensor);
+    if (!kind.is(plain_) && !kind.is(py::object(torch_.attr("nn").attr("Parameter")))) {
+      fail(name, "must be a plain tensor");
+    }
+    if (!strided_.is(tensor.attr("layout")) || tensor.attr("is_nested").cast<bool>() ||
+        tensor.attr("is_neg")().cast<bool>()) {
+      fail(name, "must be a dense tensor");
+    }
     if (!tensor.attr("dtype").is(torch_.attr(dtype))) fail(name, std::string("must be ") + dtype);
     const py::tuple shape = tensor.attr("shape"), stride = tensor.attr("stride")();
     if (shape.size() != Rank) fail(name, "must have " + std::to_string(Rank) + " dimensions");
     bool empty = false;
+    Index extent = 1;
     for (int axis = 0; axis < Rank; ++axis) {
       view.shape[axis] = shape[axis].cast<Index>();
       view.stride[axis] = stride[axis].cast<Index>();
       empty |= view.shape[axis] == 0;
+      extent += (view.shape[axis] - 1) * view.stride[axis];
     }
     if (!empty && view.shape[Rank - 1] > 1 && view.stride[Rank - 1] != 1) {
       fail(name, "must be contiguous along its last dimension");
     }
-    view.data = reinterpret_cast<T*>(tensor.attr("data_ptr")().cast<std::uintptr_t>());
     const int device = device_of(name, tensor);
+    view.data = reinterpret_cast<T*>(tensor.attr("data_ptr")().cast<std::uintptr_t>());
+    // Sharded training frees a weight's storage and leaves its shape.
+    extent += tensor.attr("storage_offset")().cast<Index>();
+    const Index held = tensor.attr("untyped_storage")().attr("nbytes")().cast<Index>();
+    if (!empty && (!view.data || held < extent * Index{sizeof(T)})) {
+      fail(name, "has no memory behind it");
+    }
     if (device_.value_or(device) != device) fail(name, "is on another device than the rest");
     device_ = device;
   }
@@ -96,6 +113,7 @@ class Arguments {
 
   const py::dict& given_;
   const py::module_ torch_ = py::module_::import("torch");
+  const py::object plain_ = torch_.attr("Tensor"), strided_ = torch_.attr("strided");
   std::size_t used_ = 0;
   std::optional<int> device_;
 };

@@ -176,7 +176,7 @@ def test_products_on_each_route(device, monkeypatch, route, rows, depth, columns
         monkeypatch.setattr(matmul, "route", lambda device: route)
     random = normal(seed, device)
     x, weight, bias = random(rows, depth), random(columns, depth), random(columns)
-    products = matmul.Products(device, cache_bytes=1 << 20)
+    products = matmul.Products(device, cache=matmul.WeightCache(1 << 20))
     for factor in (weight, weight, weight.t().contiguous().t(), weight.half()):
         close(products(x, factor, bias), F.linear(x.double(), factor.double(), bias.double()))
     rough = matmul.Products(device, bf16=True)
@@ -184,3 +184,34 @@ def test_products_on_each_route(device, monkeypatch, route, rows, depth, columns
         torch.testing.assert_close(
             rough(x, weight, bias), F.linear(x, weight, bias), atol=0.2, rtol=0.02
         )
+
+
+class Wrapped(torch.Tensor):
+    """Like a quantised weight, it has a shape and a dtype but no numbers of its own."""
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        raise NotImplementedError
+
+
+def freed():
+    tensor = torch.ones(4, 16)
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.Tensor._make_wrapper_subclass(Wrapped, (4, 16)),
+        lambda: torch.ones(4, 16).to_sparse(),
+        lambda: torch.ones(4, 16).to_mkldnn(),
+        lambda: torch.ones(4, 16, device="meta"),
+        lambda: torch._efficientzerotensor((4, 16)),
+        lambda: torch._neg_view(torch.ones(4, 16)),
+        freed,
+    ],
+)
+def test_a_tensor_with_no_plain_memory_is_refused(make):
+    with pytest.raises(ValueError, match="product: weight"):
+        kernels.run("product", x=torch.ones(2, 16), weight=make(), out=torch.empty(2, 4))
