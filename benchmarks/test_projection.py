@@ -83,7 +83,7 @@ def flops(monkeypatch):
 
 def best_matrix_rate(device):
     """Over both routes, BERT's three shapes of weight and several row counts."""
-    products, rates = matmul.Products(device, cache_bytes=1 << 30), []
+    products, rates = matmul.Products(device, cache=matmul.WeightCache(1 << 30)), []
     for rows in (1024, 2048, 4096):
         for shape in ((768, 768), (3072, 768), (768, 3072)):
             x, weight = (torch.randn(size, device=device) for size in ((rows, shape[1]), shape))

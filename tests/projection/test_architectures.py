@@ -75,8 +75,6 @@ def test_charts_equal_the_definition(default_device, model_type, route, options)
     assert projector.route.name == route, projector.route
 
 
-@pytest.mark.parametrize("model_type", ["convbert", "fnet"])
-def test_models_that_mix_tokens_outside_attention_are_refused(model_type):
-    model = tiny.hugging_face(model_type, embedding_size=32)
+def test_a_model_that_mixes_tokens_by_neither_attention_nor_recurrence_is_refused():
     with pytest.raises(tp.UnsupportedModelError, match="mask"):
-        tp.Projector(model, tiny.toy_tokenizer()).charts(tiny.SENTENCES)
+        tp.Projector(tiny.hugging_face("fnet"), tiny.toy_tokenizer()).charts(tiny.SENTENCES)

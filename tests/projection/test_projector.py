@@ -102,11 +102,22 @@ def test_repeated_spans_run_once_at_threshold_zero(monkeypatch):
 
     monkeypatch.setattr(native.NativePasses, "run", counting)
     projector.charts(sentences, 1), projector.charts(sentences, 0)
-    assert counts == [9 + 9 + 5, 9 + 3 + 5]  # "a b c" has its last special token elsewhere
+    # Each call checks two spans first. "a b c" has its last special token elsewhere.
+    assert counts == [2, 9 + 9 + 5, 2, 9 + 3 + 5]
 
 
-@pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("decoder", ["greedy", "cky"])
+def test_cky_is_refused_where_it_could_only_branch_left():
+    projector = paper(causal=True)
+    (costs,) = projector.charts(tiny.SENTENCES[-1:])
+    assert set(tp.chart.cky(costs[None]).spans()[0]) == {(0, j) for j in range(1, len(costs))}
+    for method in (projector.parse, projector.project):
+        with pytest.raises(ValueError, match=r"left-branching .* each prefix has SCI 0"):
+            method(tiny.SENTENCES, decoder="cky")
+
+
+@pytest.mark.parametrize(
+    ("causal", "decoder"), [(False, "greedy"), (True, "greedy"), (False, "cky")]
+)
 def test_trees_are_those_of_the_charts(device, monkeypatch, causal, decoder):
     monkeypatch.setattr(engine.Engine, "_wave_rows", 2)
     projector, sentences = paper(device, causal=causal), corpus(25)

@@ -7,10 +7,10 @@ from typing import Any
 from treeproj_fast.projection.projector import Projector
 from treeproj_fast.trees import Tree
 
-type Nested = "str | tuple[Nested, Nested]"
-Chart = dict[tuple[int, int], float]
-IsLeaf = Callable[[list[str], int, int], bool]
-IsInvalid = Callable[[list[str], int, int, int], bool]
+type Nested = str | tuple[Nested, Nested]
+type Chart = dict[tuple[int, int], float]
+type IsLeaf = Callable[[list[str], int, int], bool]
+type IsInvalid = Callable[[list[str], int, int, int], bool]
 
 
 def nest(

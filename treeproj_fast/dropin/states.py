@@ -9,19 +9,19 @@ import torch
 from tqdm import tqdm
 
 from treeproj_fast.models.definition import masked_states
+from treeproj_fast.models.examining import examine
 from treeproj_fast.models.live import LiveModel
 from treeproj_fast.models.tokens import Tokenized, require_tokens, tokenize
 from treeproj_fast.models.tracing import first_call
 from treeproj_fast.projection.options import resolve_settings
 from treeproj_fast.projection.plan import Group
-from treeproj_fast.projection.routes import examine
 
 BATCH = 32
 EMBEDDINGS = -2
 """As a layer: the states that enter the first block."""
 
-WordRanges = list[tuple[int, int]]
-PreTokenized = tuple[Sequence[Sequence[int]], Sequence[WordRanges]]
+type WordRanges = list[tuple[int, int]]
+type PreTokenized = tuple[Sequence[Sequence[int]], Sequence[WordRanges]]
 
 
 def aligned(tokenizer: Any, texts: Sequence[str]) -> list[Tokenized]:
@@ -89,7 +89,7 @@ def token_states(
     sentences, live = aligned(tokenizer, texts), LiveModel(model)
     if hidden_keys is not None and list(map(len, hidden_keys)) != [len(s.ids) for s in sentences]:
         raise ValueError("input_masks must hold one mask a sentence, with one entry a token")
-    anatomy = examine(live, max((max(s.ids) for s in sentences), default=1)).anatomy
+    anatomy = examine(live, max((max(s.ids) for s in sentences), default=1))
     blocks = [layer for layer in layers if layer != EMBEDDINGS]
     resolve_settings(anatomy.depth, [threshold], [-1, *blocks])
     for first in tqdm(range(0, len(sentences), BATCH), unit="batch", disable=quiet):

@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-SmallCase = Callable[[torch.device], Sequence[Tensor]]
+from treeproj_fast.kernels.matmul import is_tf32
+
+type SmallCase = Callable[[torch.device], Sequence[Tensor]]
 
 _LOCK = threading.RLock()
 _checked: set[tuple[str, torch.device]] = set()
@@ -28,7 +30,7 @@ def require_agreement(engine: str, device: torch.device, small_case: SmallCase) 
 
 
 def _compare(engine: str, device: torch.device, small_case: SmallCase) -> None:
-    tolerance = 3e-2 if torch.backends.cuda.matmul.allow_tf32 else 1e-3
+    tolerance = 3e-2 if is_tf32(device) else 1e-3
     for found, expected in zip(small_case(device), small_case(torch.device("cpu")), strict=True):
         if not torch.allclose(found.cpu(), expected, atol=tolerance, rtol=tolerance):
             raise RuntimeError(

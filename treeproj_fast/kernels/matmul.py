@@ -2,6 +2,7 @@
 
 import functools
 import time
+import weakref
 from collections.abc import Callable
 from typing import Literal
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from treeproj_fast import kernels
 
-Route = Literal["blas", "onednn"]
+type Route = Literal["blas", "onednn"]
 
 # Packing or converting a weight costs about as much as a product with this many rows gains.
 _ROWS_BEFORE_PACKING = 2048
@@ -18,6 +19,8 @@ _ROWS_BEFORE_PACKING = 2048
 _CLEAR_WIN = 1.4
 # Up to this many rows, the kernel in csrc/spans/product.h beats the route's repacking of a weight.
 _FEW_ROWS = {"blas": 192, "onednn": 32}
+# A weight with more entries than this is converted a part at a time.
+_PANEL = 1 << 24
 
 
 def _blas(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
@@ -84,27 +87,48 @@ def bf16_pays(device: torch.device) -> bool:
     return rates().get("bf16", 0) > _CLEAR_WIN * rates()[route(device)]
 
 
+def is_tf32(device: torch.device) -> bool:
+    """Whether the user has let torch round the factors of float32 products on this GPU."""
+    return device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+class WeightCache:
+    """Converted or packed copies of weights, up to ``room`` bytes."""
+
+    def __init__(self, room: int) -> None:
+        self.room = room
+        # Each entry holds its weight, so that no other tensor can take the same id.
+        self.copies: dict[tuple[int, torch.dtype], tuple[Tensor, Tensor]] = {}
+
+
 class Products:
     """Computes ``x @ weight.T + bias`` in float32, for weights that do not change while it lives.
 
-    Copies of weights (converted, packed) are kept up to ``cache_bytes``. With ``bf16`` the factors
-    are rounded to bfloat16; inputs and results are float32 all the same. Nothing is differentiable.
+    Weights may be in any floating dtype. With ``bf16`` the factors are rounded to bfloat16; inputs
+    and results are float32 all the same. Nothing is differentiable.
     """
 
-    def __init__(self, device: torch.device, *, bf16: bool = False, cache_bytes: int = 0) -> None:
-        self.bf16 = bf16
+    def __init__(
+        self, device: torch.device, *, bf16: bool = False, cache: WeightCache | None = None
+    ) -> None:
+        self.device, self.bf16 = device, bf16
         self._onednn = route(device) == "onednn"
         self._few_rows = _FEW_ROWS[route(device)] if device.type == "cpu" else -1
         self._dtype = torch.bfloat16 if bf16 else torch.float32
-        self._room = cache_bytes
-        # Each entry holds its weight, so that no other tensor can take the same id.
-        self._copies: dict[int, tuple[Tensor, Tensor]] = {}
-        self._rows: dict[int, int] = {}
+        self._cache = cache or WeightCache(0)
+        self._rows: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        self._converted = torch.empty(0, dtype=self._dtype, device=device)
 
     def __call__(
         self, x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
         """``x`` is [rows, in] and ``weight`` [out, in]. ``out`` is memory that may be used."""
+        if weight.dtype != self._dtype and weight.numel() > _PANEL and len(weight) > 16:
+            out = x.new_empty(len(x), len(weight), dtype=torch.float32) if out is None else out
+            half = -(-len(weight) // 32) * 16
+            for part in (slice(half), slice(half, None)):
+                out[:, part] = self(x, weight[part], None if bias is None else bias[part])
+            return out
         ready = self._prepare(weight, len(x))
         bias = None if bias is None else bias.float()
         if self._dtype == torch.float32:
@@ -129,21 +153,36 @@ class Products:
         return (_onednn if self._onednn else _blas)(x.bfloat16(), ready, bias)
 
     def _prepare(self, weight: Tensor, rows: int) -> Tensor:
-        key = id(weight)
-        if key in self._copies:
-            return self._copies[key][1]
+        """The result is valid until the next product."""
+        cache, key = self._cache, (id(weight), self._dtype)
+        if key in cache.copies:
+            return cache.copies[key][1]
+        size = weight.numel() * self._dtype.itemsize
+        if size > cache.room or not self._repays(weight, rows):
+            return weight if weight.dtype == self._dtype else self._convert(weight)
         ready = weight.to(self._dtype)
-        size = ready.numel() * ready.element_size()
-        if size > self._room:
-            return ready
         if self._onednn:
-            self._rows[key] = self._rows.get(key, 0) + rows
-            if self._rows[key] < _ROWS_BEFORE_PACKING:
-                return ready
             ready = torch.ops.mkldnn._reorder_linear_weight(
                 ready.contiguous(), _ROWS_BEFORE_PACKING
             )
         if ready is not weight:
-            self._room -= size
-            self._copies[key] = weight, ready
+            cache.room -= size
+            cache.copies[key] = weight, ready
         return ready
+
+    def _repays(self, weight: Tensor, rows: int) -> bool:
+        """Whether a weight is worth keeping a copy of. One made for a single product is not."""
+        known, before = self._rows.get(id(weight), (None, 0))
+        seen = known is not None and known() is weight
+        total = rows + (before if seen else 0)
+        self._rows[id(weight)] = weakref.ref(weight), total
+        return seen and (total >= _ROWS_BEFORE_PACKING or not self._onednn)
+
+    def _convert(self, weight: Tensor) -> Tensor:
+        # Into the same memory each time: fresh pages would cost more than the conversion.
+        if len(self._converted) < weight.numel():
+            self._converted = self._converted.new_empty(weight.numel())
+        memory = self._converted[: weight.numel()]
+        if weight.stride(0) == 1:
+            return memory.view(weight.shape[::-1]).copy_(weight.t()).t()
+        return memory.view(weight.shape).copy_(weight)

@@ -1,15 +1,16 @@
 """What short probe passes reveal about a model: its blocks, their masks, and what follows them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from treeproj_fast.models.hooks import watching
 from treeproj_fast.models.live import LiveModel, NotFiniteError, UnsupportedModelError, first_tensor
-from treeproj_fast.models.tracing import Call, trace, watching
+from treeproj_fast.models.tracing import Call, trace
 
-Axis = Literal["batch", "token", "fixed"]
+type Axis = Literal["batch", "token", "fixed"]
 
 # Two (batch, tokens) shapes: an axis is told by how its size differs between them.
 _SHAPES = ((2, 7), (3, 9))
@@ -33,6 +34,10 @@ class Anatomy:
     """For each block, the arguments that are key masks and the value that hides a key."""
     axes: list[dict[int, tuple[Axis, ...]]] | None = None
     """For each block, the axes of the arguments that vary with the input, if all are understood."""
+    recurrent: frozenset[int] = frozenset()
+    """The blocks that mix tokens by a recurrence or a convolution, which no mask can hide from."""
+    returns_tensors: bool = False
+    """Whether each block returns its states and nothing else."""
 
     def block_modules(self, live: LiveModel) -> list[nn.Module]:
         return [live.root.get_submodule(name) for name in self.blocks]
@@ -44,8 +49,30 @@ class Anatomy:
         """Narrow a block's masks to the ``[B, T]`` visible keys, in the model's own convention."""
         for at, hiding in self.masks[block].items():
             mask = leaves[at]
+            if mask is None and visible.all():  # a single token needs no mask
+                continue
             by_sentence = mask.reshape(len(visible), -1, mask.shape[-1])
-            leaves[at] = by_sentence.masked_fill(~visible[:, None], hiding).view(mask.shape)
+            hidden = ~visible[:, None].to(mask.device)
+            leaves[at] = by_sentence.masked_fill(hidden, hiding).view(mask.shape)
+
+    def gather_tokens(
+        self,
+        block: int,
+        leaves: list[Any],
+        sentence: Tensor,
+        columns: Tensor,
+        *,
+        alike: bool = False,
+        done: dict[int, Tensor] | None = None,
+    ) -> None:
+        """Cut a block's arguments, bar its states, down to the ``[segment, row]`` tokens in
+        ``columns``. ``done`` remembers those that blocks share."""
+        assert self.axes is not None
+        done = {} if done is None else done
+        for at, axes in self.axes[block].items():
+            if id(leaves[at]) not in done:
+                done[id(leaves[at])] = _gather(leaves[at], axes, sentence, columns, alike)
+            leaves[at] = done[id(leaves[at])]
 
 
 def probe_ids(count: int, top: int, shift: int = 0) -> Tensor:
@@ -65,33 +92,70 @@ def with_masks_built(ids: Tensor, keep: Tensor) -> tuple[Tensor, Tensor]:
 
 def study(live: LiveModel, top_id: int) -> Anatomy:
     """Probe a running model with token ids up to ``top_id``."""
+    small = _probe(live, _SHAPES[0], top_id)
+    depth = live.model.get_encoder_layers() if live.has_contract else 0
+    anatomy = Anatomy(depth, live.forward(*small).shape[-1], *_direction(live, top_id))
+    try:
+        return _with_blocks(live, anatomy, top_id)
+    except Exception as error:
+        if not live.has_contract or isinstance(error, torch.OutOfMemoryError):
+            raise
+        return anatomy  # encoder_only takes the masks itself
+
+
+def _with_blocks(live: LiveModel, anatomy: Anatomy, top_id: int) -> Anatomy:
     small, large = (_probe(live, shape, top_id) for shape in _SHAPES)
     blocks, head = _find_blocks(live, *small)
-    if not blocks and not live.has_contract:
+    if not blocks or (live.has_contract and len(blocks) != anatomy.depth):
         raise UnsupportedModelError(
             "found no list of blocks that map [batch, tokens, width] states to the same shape"
         )
-    depth = live.model.get_encoder_layers() if live.has_contract else len(blocks)
-    anatomy = Anatomy(depth, live.forward(*small).shape[-1], *_direction(live, top_id))
-    if len(blocks) != depth:
-        return anatomy
-
     calls, _ = trace(live, blocks, *small)
     ids, keep = small
     narrowed = keep.clone()
     narrowed[:, _HIDDEN_KEY] = False
     masks = list(map(_find_masks, calls, trace(live, blocks, ids, narrowed)[0]))
-    if not all(masks) and not live.has_contract:
+    recurrent = frozenset(
+        index
+        for index, call in enumerate(calls)
+        if not live.has_contract and _is_recurrent(live, index, call, masks[index])
+    )
+    unmasked = [index for index, found in enumerate(masks) if not found and index not in recurrent]
+    if unmasked and not live.has_contract:
         raise UnsupportedModelError(
-            f"its attention mask does not reach block {masks.index({})} as a tensor over the keys"
+            f"its attention mask does not reach block {unmasked[0]} as a tensor over the keys"
+        )
+    axes = list(map(_find_axes, calls, trace(live, blocks, *large)[0]))
+    if recurrent and None in axes:
+        raise UnsupportedModelError(
+            "it has recurrent or convolutional blocks, and their arguments cannot be split by token"
         )
     names = {module: name for name, module in live.root.named_modules()}
-    anatomy.blocks, anatomy.head = [names[b] for b in blocks], [names[m] for m in head]
-    anatomy.masks = masks
-    axes = list(map(_find_axes, calls, trace(live, blocks, *large)[0]))
-    if all(masks) and None not in axes:
-        anatomy.axes = [found for found in axes if found is not None]
-    return anatomy
+    return replace(
+        anatomy,
+        depth=len(blocks),
+        blocks=[names[block] for block in blocks],
+        head=[names[module] for module in head],
+        masks=masks,
+        axes=None if unmasked or None in axes else [found for found in axes if found is not None],
+        recurrent=recurrent,
+        returns_tensors=all(call.returns_tensor for call in calls),
+    )
+
+
+def _is_recurrent(live: LiveModel, index: int, call: Call, masks: dict[int, Any]) -> bool:
+    """Told by its parts: by behaviour, a decaying state looks like attention's position bias."""
+    for module in call.block.modules():
+        if isinstance(module, nn.RNNBase | nn.RNNCellBase):
+            return True
+        if isinstance(module, nn.Conv1d) and module.kernel_size[0] > 1:
+            return True
+    kinds = getattr(getattr(live.model, "config", None), "layer_types", None) or []
+    if index < len(kinds) and kinds[index] == "linear_attention":
+        return True
+    return getattr(live.model, "_is_stateful", False) and not any(
+        call.leaves[at].dim() > 2 for at in masks
+    )
 
 
 def _probe(live: LiveModel, shape: tuple[int, int], top_id: int) -> tuple[Tensor, Tensor]:
@@ -160,6 +224,8 @@ def _find_masks(call: Call, narrowed: Call) -> dict[int, Any]:
     for at, (plain, masked) in enumerate(zip(call.leaves, narrowed.leaves)):
         if at == call.states_at or not isinstance(plain, Tensor) or plain.dim() < 2:
             continue
+        if not isinstance(masked, Tensor):
+            continue
         if plain.shape != masked.shape or plain.shape[-1] != tokens or len(plain) % batch:
             continue
         changed = plain != masked
@@ -185,6 +251,37 @@ def _find_axes(small: Call, large: Call) -> dict[int, tuple[Axis, ...]] | None:
                 return None
             if one.shape != other.shape and at != small.states_at:
                 found[at] = tuple(kinds.get(pair, "fixed") for pair in sizes)
-        elif isinstance(one, Tensor) or isinstance(other, Tensor) or one != other:
+        elif isinstance(one, Tensor) or isinstance(other, Tensor) or not _same(one, other):
             return None
     return found
+
+
+def _same(one: Any, other: Any) -> bool:
+    """An object that is made anew for each pass may carry tensors from block to block."""
+    return one is other or (isinstance(one, int | float | str | slice) and one == other)
+
+
+def _gather(
+    argument: Tensor, axes: tuple[Axis, ...], sentence: Tensor, columns: Tensor, alike: bool
+) -> Tensor:
+    """An argument's entries for the ``[segment, row]`` tokens in ``columns``.
+
+    Unless all segments have ``alike`` columns, a leading axis of 1 becomes the batch.
+    """
+    leading = 0 if axes[0] == "fixed" and len(argument) == 1 and not alike else None
+    batch_axis = axes.index("batch") if "batch" in axes else leading
+    indices = []
+    for axis, kind in enumerate(axes):
+        shape = [1] * len(axes)
+        shape[axis] = -1
+        if kind == "token" and batch_axis is not None:
+            shape[batch_axis] = len(columns)
+            index = columns if batch_axis < axis else columns.t()
+        elif kind == "token":  # shared by all segments; the check of the route tells if it may be
+            index = columns[0]
+        elif kind == "batch":
+            index = sentence
+        else:
+            index = torch.arange(argument.shape[axis], device=argument.device)
+        indices.append(index.reshape(shape).to(argument.device))
+    return argument[tuple(indices)]

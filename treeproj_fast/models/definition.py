@@ -1,6 +1,6 @@
 """The definition: the model's own whole forward pass under the T-shaped mask."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -27,21 +27,61 @@ def masked_states(
     if live.has_contract:
         masks = [~keep] * threshold + [~visible] * (anatomy.depth - threshold)
         return {layer: live.model.encoder_only(ids, masks, layer_id=layer) for layer in layers}
+    if anatomy.causal or not anatomy.recurrent:
+        return _masked_pass(live, anatomy, ids, keep, visible, threshold, layers)
+    # A convolution would read the padding after a short span.
+    counts = visible.sum(1)
+    alike = [(counts == count).nonzero()[:, 0] for count in counts.unique()]
+    parts = [
+        _masked_pass(live, anatomy, ids[rows], keep[rows], visible[rows], threshold, layers)
+        for rows in alike
+    ]
+    place = torch.cat(alike).argsort()
+    return {layer: torch.cat([part[layer] for part in parts])[place] for layer in layers}
 
+
+def _masked_pass(
+    live: LiveModel,
+    anatomy: Anatomy,
+    ids: Tensor,
+    keep: Tensor,
+    visible: Tensor,
+    threshold: int,
+    layers: Sequence[int],
+    disturb: Callable[[Tensor], None] | None = None,
+) -> dict[int, Tensor]:
+    """``disturb`` may change the states that enter the first block."""
     batch = len(ids)
     ids, keep = with_masks_built(ids, keep)
-    visible = torch.cat([visible, keep[batch:]])
+    visible = torch.cat([visible, visible[: len(ids) - batch]])
+    sentence = torch.arange(len(ids), device=ids.device)
+    compact = anatomy.recurrent.intersection(range(threshold, anatomy.depth))
+    if compact:  # such blocks get the visible tokens alone, then padding
+        columns = (~visible).argsort(dim=1, stable=True)[:, : int(visible.sum(1).max())]
 
     def edit(block: int, call: Call) -> None:
-        if block >= threshold:
-            anatomy.hide_keys(block, call.leaves, visible)
-            # A hidden token that can see no key turns NaN, and 0 * NaN would spread it.
-            lost = ~visible[..., None] & call.states.isnan()
-            call.leaves[call.states_at] = call.states.masked_fill(lost, 0)
+        if disturb and block == 0:
+            disturb(call.states)
+        if block < threshold:
+            return
+        anatomy.hide_keys(block, call.leaves, visible)
+        # A hidden token that can see no key turns NaN, and 0 * NaN would spread it.
+        lost = ~visible[..., None].to(call.states.device) & call.states.isnan()
+        call.leaves[call.states_at] = call.states.masked_fill(lost, 0)
+        if block in compact:
+            anatomy.gather_tokens(block, call.leaves, sentence, columns)
+            call.leaves[call.states_at] = call.states.to(ids.device)[sentence[:, None], columns]
 
-    calls, final = trace(live, anatomy.block_modules(live), ids, keep, edit)
+    def finish(block: int, states: Tensor) -> Tensor:
+        if block not in compact:
+            return states
+        spread = states.new_zeros((*ids.shape, states.shape[-1]))
+        return spread.index_put_((sentence[:, None], columns), states)
+
+    blocks = anatomy.block_modules(live)
+    calls, final = trace(live, blocks, ids, keep, edit, finish=finish, kept=layers)
     outputs = [*(call.output for call in calls), final]
-    return {layer: outputs[layer][:batch] for layer in layers}  # type: ignore[index]
+    return {layer: outputs[layer][:batch].to(ids.device) for layer in layers}  # type: ignore[index]
 
 
 def require_tight_mask(live: LiveModel, anatomy: Anatomy, top_id: int) -> None:
@@ -51,22 +91,20 @@ def require_tight_mask(live: LiveModel, anatomy: Anatomy, top_id: int) -> None:
     visible = keep.clone()
     visible[:, [2, 6]] = False
     ids[1] = torch.where(visible[1], ids[1], probe_ids(8, top_id, shift=1).to(live.device))
-    blocks = anatomy.block_modules(live)
-    if blocks and not live.has_contract:
-        # The embedding may mix neighbours, which the definition allows: vary the states after it.
-        def edit(block: int, call: Call) -> None:
-            anatomy.hide_keys(block, call.leaves, torch.cat([visible, keep[:1]]))
-            if block == 0:
-                call.states[1] = torch.where(visible[1, :, None], call.states[0], call.states[1])
 
-        states = trace(live, blocks, *with_masks_built(ids, keep), edit)[1]
-    else:
+    def disturb(states: Tensor) -> None:
+        # The embedding may mix neighbours, which the definition allows: vary the states after it.
+        states[1] = torch.where(visible[1, :, None], states[0], states[1])
+
+    if live.has_contract:
         states = masked_states(live, anatomy, ids, keep, visible, 0)[-1]
-    one, other = states[:2, visible[0]]
-    if not states[:2, visible[0]].isfinite().all() and not live.forward(ids, keep).isfinite().all():
+    else:
+        states = _masked_pass(live, anatomy, ids, keep, visible, 0, [-1], disturb)[-1]
+    one, other = states[:, visible[0]]
+    if not states[:, visible[0]].isfinite().all() and not live.forward(ids, keep).isfinite().all():
         raise NotFiniteError
     if not (one - other).norm() <= 1e-5 * one.norm():
         raise UnsupportedModelError(
             "its attention mask does not take effect: hidden tokens still change the others "
-            "(through a convolution, a recurrence or a hook, or because the mask is ignored)"
+            "(through a hook, a part that mixes tokens outside attention, or an ignored mask)"
         )

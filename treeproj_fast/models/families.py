@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from treeproj_fast.models.blocks import ACTIVATIONS, Block, Description, Linear, Norm, Slot
+from treeproj_fast.models.stored import is_plain
 
 _LIBRARIES = ("torch.nn.", "transformers.")
 _PAPER_PARTS = {"self_attn", "linear1", "linear2", "norm1", "norm2"}
@@ -50,6 +51,8 @@ def _vector(tensor: Tensor | None) -> Tensor | None:
 
 def _linear(module: Any) -> Linear:
     _require_stock(module)
+    if not is_plain(module.weight):
+        raise NotNativeError("its weights are quantised or offloaded")
     weight = module.weight.detach()
     if type(module).__name__ not in ("Linear", "NonDynamicallyQuantizableLinear", "Conv1D"):
         raise NotNativeError(f"{type(module).__name__} is not a plain linear layer")

@@ -2,7 +2,7 @@
 
 import inspect
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from treeproj_fast.kernels.matmul import Products, route
+from treeproj_fast.models import stored
 from treeproj_fast.models.float32 import HALF, Float32Mode
+from treeproj_fast.models.hooks import is_intercepted, stopped_at
 
 MAX_TOKENS = 2048
 
 # Running a model switches its mode and adds hooks for a moment, and projectors may share a model.
 _RUNNING = threading.RLock()
-_PLAIN_VALUES = (bool, int, float, str, type(None))
 
 
 class UnsupportedModelError(ValueError):
@@ -35,7 +36,8 @@ class LiveModel:
 
     def __init__(self, model: Any) -> None:
         self.has_contract = hasattr(model, "encoder_only")
-        self.model: Any = model if self.has_contract else _transformer_of(model)
+        self._adapted: Any = None
+        self.model: Any = model if self.has_contract else self._transformer_of(model)
         self.refresh()
 
     def refresh(self) -> None:
@@ -46,8 +48,11 @@ class LiveModel:
             self.root = nn.ModuleDict({f"held_{name}": module for name, module in held.items()})
         self.modules = list(self.root.modules())
         parameters = [p for m in self.modules for p in m._parameters.values() if p is not None]
-        self.device = parameters[0].device if parameters else torch.device("cpu")
-        self._dtypes = frozenset(parameter.dtype for parameter in parameters)
+        self.device = stored.input_device(self.modules)
+        self._upcast = any(parameter.dtype in HALF for parameter in parameters)
+        self._delicate = list(filter(stored.needs_care, self.modules))
+        # Any mode also keeps nn.TransformerEncoder off its path through nested tensors.
+        self._fused = any(isinstance(m, nn.TransformerEncoderLayer) for m in self.modules)
         tables = [m.num_embeddings for m in self.modules if isinstance(m, nn.Embedding)]
         self.vocabulary: int | None = None
         if tables and not self.has_contract and hasattr(self.model, "config"):
@@ -66,51 +71,29 @@ class LiveModel:
             positions = max(sinusoids.shape[:-1])
         return min(positions, MAX_TOKENS) if positions and positions > 0 else MAX_TOKENS
 
-    def fingerprint(self) -> list[Any]:
-        """Changes with the model's code, hooks and settings, and with training.
-
-        Training counts because a part whose weights start at zero passes any check at first.
-        """
-        marks: list[Any] = [self.device, self._dtypes, _has_global_hooks()]
-        marks += getattr(type(self.model), "encoder_only", None), *_settings(self.model)
-        for module in self.modules:
-            marks += type(module).forward, *module._forward_hooks, *module._forward_pre_hooks
-            if module is not self.root:
-                marks += id(module), *_settings(module)
-            marks += [
-                (id(parameter), parameter._version)
-                for parameter in module._parameters.values()
-                if parameter is not None and not parameter.is_inference()
-            ]
-        config = getattr(self.model, "config", None)
-        if hasattr(config, "to_dict"):
-            marks += [value for value in vars(config).values() if isinstance(value, _PLAIN_VALUES)]
-        return marks
-
     def intercepted(self) -> list[nn.Module]:
         """The modules whose calls go through a user's hook or a forward set on the instance."""
-        if _has_global_hooks():
-            return self.modules
-        return [
-            module
-            for module in self.modules
-            if "forward" in vars(module)
-            or not all(map(_only_records, module._forward_hooks.values()))
-            or module._forward_pre_hooks
-        ]
+        return list(filter(is_intercepted, self.modules))
+
+    def is_steered(self) -> bool:
+        """Whether an adapter's wrapper sets hooks for each call, as an activated LoRA does."""
+        if self._adapted is None:
+            return False
+        usual, ids = self.intercepted(), torch.ones((1, 1), dtype=torch.long, device=self.device)
+        with torch.no_grad(), stopped_at(self.model, before=lambda *_: self.intercepted()) as found:
+            self._adapted(input_ids=ids, attention_mask=ids)
+        return found != [usual]
 
     @contextmanager
     def running(self, products: Products | None = None) -> Iterator[None]:
         """Evaluation mode, no gradients and float32 arithmetic, all undone afterwards."""
         with _RUNNING, torch.no_grad(), ExitStack() as stack:
             stack.enter_context(torch.autocast(self.device.type, enabled=False))
-            upcast = not self._dtypes.isdisjoint(HALF)
+            stack.enter_context(stored.as_stored(self._delicate))
             if products is not None and not products.bf16 and route(self.device) == "blas":
                 products = None
-            # Any mode also keeps nn.TransformerEncoder off its path through nested tensors.
-            fused = any(isinstance(m, nn.TransformerEncoderLayer) for m in self.modules)
-            if upcast or products or fused:
-                stack.enter_context(Float32Mode(upcast, products))
+            if self._upcast or products or self._fused:
+                stack.enter_context(Float32Mode(self._upcast, products))
             training = [module for module in self.modules if module.training]
             try:
                 for module in training:
@@ -131,11 +114,54 @@ class LiveModel:
             return self.model.encoder_only(ids, ~keep, layer_id=-1)
         config = getattr(self.model, "config", None)
         options = {"use_cache": False} if getattr(config, "use_cache", False) else {}
-        return first_tensor(self.model(ids, attention_mask=keep.long(), **options))
+        if self._adapted is None:
+            return first_tensor(self.model(ids, attention_mask=keep.long(), **options))
+        with stopped_at(self.model, after=first_tensor) as found:  # before the task's head
+            self._adapted(input_ids=ids, attention_mask=keep.long(), **options)
+        return found[0]
+
+    def _transformer_of(self, model: Any) -> nn.Module:
+        """The part of a wrapped or task-specific model that maps token ids to states."""
+        if not isinstance(model, nn.Module):
+            raise UnsupportedModelError(
+                f"a {type(model).__name__} is neither a torch module nor has encoder_only; "
+                "for a hub name or a folder use Projector.from_pretrained"
+            )
+        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            return self._transformer_of(model.module)
+        if "_orig_mod" in model._modules:  # torch.compile
+            return self._transformer_of(model._orig_mod)
+        model_: Any = model
+        if hasattr(model, "get_base_model") and hasattr(model, "active_peft_config"):
+            if model_.active_peft_config.is_prompt_learning:
+                raise UnsupportedModelError("prompt-learning adapters add tokens that no word owns")
+            if model_.active_peft_config.peft_type == "XLORA":
+                raise UnsupportedModelError("X-LoRA runs the blocks twice for each input")
+            self._adapted = model_
+            return self._transformer_of(model_.get_base_model())
+        if hasattr(model, "config") and hasattr(model, "base_model"):
+            base = model_.base_model
+            return base.get_encoder() if getattr(base.config, "is_encoder_decoder", False) else base
+        parameters = inspect.signature(model.forward).parameters
+        if "attention_mask" not in parameters:
+            raise UnsupportedModelError(
+                f"{type(model).__name__} has neither encoder_only nor forward(ids, attention_mask);"
+                " pass its embedding and its blocks as treeproj_fast.Stack(embed, blocks)"
+            )
+        return model
 
 
 def first_tensor(output: Any) -> Tensor:
-    return output if isinstance(output, Tensor) else output[0]
+    """The states in what a block or a model returns: a tensor, a tuple, or an object."""
+    if isinstance(output, Tensor):
+        return output
+    if isinstance(output, Sequence):
+        return output[0]
+    fields = output.values() if isinstance(output, Mapping) else _attributes(output).values()
+    for field in fields:
+        if isinstance(field, Tensor):
+            return field
+    raise UnsupportedModelError(f"it returns a {type(output).__name__} that holds no states")
 
 
 def holding_models() -> threading.RLock:
@@ -145,49 +171,3 @@ def holding_models() -> threading.RLock:
 
 def _attributes(owner: Any) -> dict[str, Any]:
     return getattr(owner, "__dict__", {})
-
-
-def _settings(owner: Any) -> list[Any]:
-    return [
-        value if isinstance(value, _PLAIN_VALUES) else id(value)
-        for name, value in _attributes(owner).items()
-        if name[0] != "_" and name != "training"
-    ]
-
-
-def _has_global_hooks() -> bool:
-    registry = nn.modules.module
-    return bool(registry._global_forward_hooks or registry._global_forward_pre_hooks)
-
-
-def _only_records(hook: Any) -> bool:
-    # transformers leaves these on a model once output_hidden_states has been used.
-    return getattr(hook, "__module__", "") == "transformers.utils.output_capturing"
-
-
-def _transformer_of(model: Any) -> nn.Module:
-    """The part of a wrapped or task-specific model that maps token ids to states."""
-    if not isinstance(model, nn.Module):
-        raise UnsupportedModelError(
-            f"a {type(model).__name__} is neither a torch module nor has encoder_only; "
-            "for a hub name or a folder use Projector.from_pretrained"
-        )
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _transformer_of(model.module)
-    if "_orig_mod" in model._modules:  # torch.compile
-        return _transformer_of(model._orig_mod)
-    model_: Any = model
-    if hasattr(model, "get_base_model") and hasattr(model, "active_peft_config"):
-        if model_.active_peft_config.is_prompt_learning:
-            raise UnsupportedModelError("prompt-learning adapters add tokens that no word owns")
-        return _transformer_of(model_.get_base_model())
-    if hasattr(model, "config") and hasattr(model, "base_model"):
-        base = model_.base_model
-        return base.get_encoder() if getattr(base.config, "is_encoder_decoder", False) else base
-    parameters = inspect.signature(model.forward).parameters
-    if "attention_mask" not in parameters:
-        raise UnsupportedModelError(
-            f"{type(model).__name__} has neither encoder_only nor forward(ids, attention_mask); "
-            "pass its embedding and its blocks as treeproj_fast.Stack(embed, blocks)"
-        )
-    return model

@@ -1,14 +1,28 @@
 """Loading a pretrained model and its tokenizer."""
 
+__lazy_modules__ = ["transformers"]
+
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import torch
+import transformers
 from torch import nn
 
 from treeproj_fast.models.checkpoints import WEIGHTS, is_checkpoint, load_checkpoint
 from treeproj_fast.models.paper import encoder_depth
+
+_DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16")}
+# The keywords that say where to find the files, which the configuration and tokenizer need too.
+_HUB_OPTIONS = {
+    "cache_dir",
+    "force_download",
+    "gguf_file",
+    "local_files_only",
+    "subfolder",
+    "token",
+}
 
 
 def load_pretrained(
@@ -16,21 +30,35 @@ def load_pretrained(
     device: torch.device,
     revision: str | None = None,
     tokenizer_from: tuple[str, str | None] | None = None,
+    **loading: Any,
 ) -> tuple[nn.Module, Any]:
-    """The model of a hub name or folder, in float32 and without its task head, and its tokenizer.
+    """The model of a hub name or folder, without its task head, and its tokenizer.
 
-    ``tokenizer_from`` is the name and revision of another Hugging Face tokenizer to use. Code that
-    a checkpoint ships is never run.
+    Weights keep the checkpoint's dtype. ``loading`` goes to transformers' ``from_pretrained``, and
+    a ``device_map`` in it overrides ``device``. ``tokenizer_from`` is the name and revision of
+    another Hugging Face tokenizer to use. Code that a checkpoint ships is never run.
     """
+    loading = {key: value for key, value in loading.items() if value is not None}
+    if loading.pop("trust_remote_code", False):
+        raise ValueError(
+            "from_pretrained never runs code that a checkpoint ships; load such a model yourself "
+            "and pass it to Projector(model, tokenizer)"
+        )
+    if "dtype" in loading:
+        loading["dtype"] = _dtype(loading["dtype"])
     if is_checkpoint(name):
+        dtype = loading.pop("dtype", "auto")
+        if loading:
+            raise ValueError(f"{', '.join(loading)}: only for Hugging Face models, not for {name}")
         checkpoint = load_checkpoint(name)
-        return checkpoint.encoder().to(device), checkpoint.tokenizer
+        encoder = checkpoint.encoder().to(device, None if dtype == "auto" else dtype)
+        return encoder, checkpoint.tokenizer
     if Path(name).is_file():
         raise ValueError(
             f"{name} is a file, not a model's folder; a bare state dict holds no vocabulary, so "
             "give one in a sweep's config or to models.checkpoints.load_state_dict"
         )
-    return _load_hugging_face(name, device, revision, tokenizer_from or (name, revision))
+    return _load_hugging_face(name, device, revision, tokenizer_from or (name, revision), loading)
 
 
 def stored_depth(name: str | Path, revision: str | None = None) -> int:
@@ -40,8 +68,6 @@ def stored_depth(name: str | Path, revision: str | None = None) -> int:
             return encoder_depth(weights.keys())
     if Path(name).is_dir() and not (Path(name) / "config.json").exists():
         raise ValueError(f"{name} holds no model: it has neither config.json nor checkpoint.json")
-
-    import transformers
 
     config = transformers.AutoConfig.from_pretrained(
         name, revision=revision, trust_remote_code=False
@@ -56,10 +82,10 @@ def _load_hugging_face(
     device: torch.device,
     revision: str | None,
     tokenizer_from: tuple[str | Path, str | None],
+    loading: dict[str, Any],
 ) -> tuple[nn.Module, Any]:
-    import transformers
-
-    options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
+    options = {key: value for key, value in loading.items() if key in _HUB_OPTIONS}
+    options |= {"revision": revision, "trust_remote_code": False}
     verbosity = transformers.logging.get_verbosity()
     showed_bars = transformers.logging.is_progress_bar_enabled()
     transformers.logging.set_verbosity_error()  # unused task heads are reported at length
@@ -72,7 +98,7 @@ def _load_hugging_face(
         if has_encoder_class:
             loader = transformers.AutoModelForTextEncoding
         model, report = loader.from_pretrained(
-            name, dtype=torch.float32, output_loading_info=True, **options
+            name, **{"dtype": "auto"} | loading | options, output_loading_info=True
         )
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             tokenizer_from[0], **options | {"revision": tokenizer_from[1]}
@@ -93,4 +119,13 @@ def _load_hugging_face(
             f"{tokenizer_from[0]} holds no tokenizer; save one there with save_pretrained, "
             "or name one with a sweep's tokenizer key"
         )
-    return model.to(device), tokenizer
+    placed = "device_map" in loading or getattr(model, "is_quantized", False)
+    return model if placed else model.to(device), tokenizer
+
+
+def _dtype(given: Any) -> Any:
+    if given == "auto" or given in _DTYPES.values():
+        return given
+    if given not in _DTYPES:
+        raise ValueError(f"dtype must be auto or one of {', '.join(_DTYPES)}, not {given!r}")
+    return _DTYPES[given]

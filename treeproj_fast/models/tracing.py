@@ -1,15 +1,17 @@
 """Watching and changing the calls that a model's forward pass makes to its blocks."""
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+import functools
+from collections.abc import Callable, Container, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from treeproj_fast.models.hooks import StopPass, stopped_at, watching
 from treeproj_fast.models.live import LiveModel, first_tensor
+from treeproj_fast.models.stored import replaced
 
 
 @dataclass
@@ -21,6 +23,7 @@ class Call:
     structure: Any
     states_at: int
     output: Tensor | None = None
+    returns_tensor: bool = False
 
     @classmethod
     def of(cls, block: nn.Module, args: Any, kwargs: Any) -> "Call | None":
@@ -52,46 +55,21 @@ def _batch_first(block: nn.Module, states: Tensor) -> Tensor:
     return states.transpose(0, 1) if time_first else states
 
 
-class _FinishedError(Exception):
-    pass
-
-
-@contextmanager
-def watching(
-    modules: Sequence[nn.Module],
-    before: Callable[..., Any] | None = None,
-    after: Callable[..., Any] | None = None,
-) -> Iterator[None]:
-    """Hooks that act in this thread alone, outside any hooks that the user has set."""
-    thread = threading.get_ident()
-
-    def in_this_thread(hook: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *given: hook(*given) if threading.get_ident() == thread else None
-
-    handles = []
-    try:
-        for module in dict.fromkeys(modules):
-            if before:
-                hook = in_this_thread(before)
-                handles.append(
-                    module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
-                )
-            if after:
-                handles.append(module.register_forward_hook(in_this_thread(after)))
-        yield
-    finally:
-        for handle in handles:
-            handle.remove()
-
-
 def trace(
     live: LiveModel,
     blocks: Sequence[nn.Module],
     ids: Tensor,
     keep: Tensor,
     edit: Callable[[int, Call], None] | None = None,
+    *,
+    finish: Callable[[int, Tensor], Tensor] | None = None,
+    kept: Container[int] | None = None,
 ) -> tuple[list[Call], Tensor]:
-    """The block calls of a forward pass, and its output. ``edit`` may change a call's leaves."""
+    """The block calls of a forward pass, and its output.
+
+    ``edit`` may change a call's leaves, and ``finish`` returns the states to go on with. With
+    ``kept``, only those blocks' calls hold on to their states and output.
+    """
     calls: list[Call] = []
 
     def before(block: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -103,8 +81,18 @@ def trace(
         edit(len(calls) - 1, call)
         return call.arguments()
 
-    def after(block: nn.Module, args: Any, output: Any) -> None:
-        calls[-1].output = _batch_first(block, first_tensor(output)).clone()
+    def after(block: nn.Module, args: Any, output: Any) -> Any:
+        index, call = len(calls) - 1, calls[-1]
+        states = _batch_first(block, first_tensor(output))
+        finished = states if finish is None else finish(index, states)
+        if kept is None or index in kept:
+            call.output = finished.clone()
+        else:
+            call.leaves[call.states_at] = None
+        call.returns_tensor = isinstance(output, Tensor)
+        if finished is states:
+            return None
+        return finished if call.returns_tensor else (finished, *output[1:])
 
     with watching(blocks, before, after):
         return calls, live.forward(ids, keep)
@@ -112,13 +100,25 @@ def trace(
 
 def first_call(live: LiveModel, block: nn.Module, ids: Tensor, keep: Tensor) -> Call:
     """Run the model's own embedding, and stop as it calls its first block."""
-    calls = []
-
-    def before(block: nn.Module, args: Any, kwargs: Any) -> None:
-        calls.append(Call.of(block, args, kwargs))
-        raise _FinishedError
-
-    with watching([block], before), suppress(_FinishedError):
+    with stopped_at(block, before=Call.of) as found:
         live.forward(ids, keep)
-    assert calls[0] is not None
-    return calls[0]
+    return found[0]
+
+
+def skim(live: LiveModel, blocks: Sequence[nn.Module], ids: Tensor, keep: Tensor) -> list[Call]:
+    """The calls of blocks that return a bare tensor, running none. Only the first has states."""
+    calls: list[Call] = []
+
+    def skip(block: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+        call = Call.of(block, args, kwargs)
+        assert call is not None
+        calls.append(call)
+        if len(calls) == len(blocks):
+            raise StopPass
+        return call.states[:, :1]
+
+    with ExitStack() as stack, suppress(StopPass):
+        for block in dict.fromkeys(blocks):
+            stack.enter_context(replaced(block, "forward", functools.partial(skip, block)))
+        live.forward(ids, keep)
+    return calls

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from treeproj_fast import kernels
-from treeproj_fast.kernels.matmul import route
+from treeproj_fast.kernels.matmul import Products, WeightCache, route
 
 CPU_BYTES = 512 << 20
 
@@ -26,9 +26,10 @@ class Budget:
     def of(cls, total: int | None, device: torch.device) -> "Budget":
         return cls(total or kernels.working_bytes(device, CPU_BYTES), device)
 
-    @property
-    def weight_copies(self) -> int:
-        return self.total * 3 // 8
+    def products(self) -> dict[bool, Products]:
+        """In float32 and, under ``True``, in bf16. They share the room for copies of weights."""
+        cache = WeightCache(self.total * 3 // 8)
+        return {bf16: Products(self.device, bf16=bf16, cache=cache) for bf16 in (False, True)}
 
     @property
     def folded_weights(self) -> int:
@@ -38,9 +39,12 @@ class Budget:
         rows = max(self.total // 4 // (4 * floats_per_row), 1)
         return min(rows, _CPU_CHUNK_ROWS[route(self.device)]) if self.device.type == "cpu" else rows
 
-    def group_tokens(self, floats_per_token: int, *, seek_repeats: bool) -> int:
-        """Repeated spans are found only within a group, so ``seek_repeats`` makes it larger."""
-        tokens = max(self.total // 4 // (4 * floats_per_token), 1)
+    def group_size(self, floats: int, tokens: int, *, seek_repeats: bool) -> int:
+        """The sentences in a group, if each keeps ``floats`` and works on ``tokens``.
+
+        Repeated spans are found only within a group, so ``seek_repeats`` makes it larger.
+        """
+        size = self.total // 4 // (4 * floats)
         if self.device.type == "cpu" and not seek_repeats:
-            return min(tokens, _CPU_GROUP_TOKENS)
-        return tokens
+            size = min(size, _CPU_GROUP_TOKENS // tokens)
+        return max(size, 1)

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from treeproj_fast import kernels
+from treeproj_fast.batching import Ints
 from treeproj_fast.kernels.matmul import Products
 from treeproj_fast.models.blocks import Block
-from treeproj_fast.projection.plan import Ints
 from treeproj_fast.projection.steps import Entry, Layout, Steps, activate, heads_of
 
 TILE = 32

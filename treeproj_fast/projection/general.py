@@ -10,16 +10,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from treeproj_fast.batching import Ints, padded_slices
 from treeproj_fast.kernels.matmul import Products
-from treeproj_fast.models.anatomy import Anatomy, Axis, with_masks_built
+from treeproj_fast.models.anatomy import Anatomy, with_masks_built
 from treeproj_fast.models.definition import masked_states
 from treeproj_fast.models.live import LiveModel
 from treeproj_fast.models.tracing import trace
 from treeproj_fast.projection.budget import Budget
-from treeproj_fast.projection.plan import Group, Ints, Readout, Segments
+from treeproj_fast.projection.plan import Group, Readout, Segments
 
 # A batch takes in shorter segments until this share of its rows, plus its own cost, is padding.
 _PADDING = 0.03
@@ -28,42 +28,43 @@ _BATCH_ROWS = 48
 
 class GeneralRunner:
     def __init__(self, route: str, live: LiveModel, anatomy: Anatomy, budget: Budget) -> None:
-        self.route, self.live, self.anatomy, self.budget = route, live, anatomy, budget
-        self.products = {
-            rough: Products(live.device, bf16=rough, cache_bytes=budget.weight_copies)
-            for rough in (False, True)
-        }
+        self.route, self.live, self.anatomy = route, live, anatomy
+        self.use(budget)
 
-    def shrink(self, budget: Budget) -> None:
-        self.budget = budget
+    def use(self, budget: Budget) -> None:
+        self.budget, self.products = budget, budget.products()
 
     def floats_per_row(self, longest: int) -> int:
-        """An estimate: a block's temporaries, its attention scores, and the states traced."""
-        traced = 2 * self.anatomy.depth if self.route == "whole" else 0
-        return (12 + traced) * self.anatomy.width + 32 * longest
+        """An estimate: a block's temporaries and its attention scores."""
+        return 24 * self.anatomy.width + 32 * longest
 
-    def floats_per_token(self, thresholds: int, layers: int, longest: int) -> int:
-        return self.floats_per_row(longest) + 2 * self.anatomy.depth * self.anatomy.width
+    def floats_kept(self, thresholds: int, layers: int, tokens: int, shared: int) -> int:
+        kept = 2 * (thresholds + layers) * self.anatomy.width
+        return tokens * (self.floats_per_row(tokens) + kept)
 
     def start(
         self, group: Group, thresholds: Sequence[int], layers: Sequence[int]
     ) -> "GeneralPasses":
-        return GeneralPasses(self, group, layers)
+        return GeneralPasses(self, group, thresholds, layers)
 
 
 class GeneralPasses:
-    def __init__(self, runner: GeneralRunner, group: Group, layers: Sequence[int]) -> None:
+    def __init__(
+        self, runner: GeneralRunner, group: Group, thresholds: Sequence[int], layers: Sequence[int]
+    ) -> None:
         self.group, self._runner = group, runner
         live, anatomy = runner.live, runner.anatomy
         self.first_row = np.arange(len(group)) * group.ids.shape[1] + group.prefix
+        # The whole pass may depend on the sentence's length, so it gets every token.
+        self._tokens = group.lengths if runner.route == "whole" else group.tokens
         with live.running(Products(live.device)):
             if runner.route == "whole":
                 states = masked_states(live, anatomy, group.ids, group.keep, group.keep, 0, layers)
             else:
-                inputs = with_masks_built(group.ids, group.keep)
-                self._calls, final = trace(live, anatomy.block_modules(live), *inputs)
+                inputs = anatomy.block_modules(live), *with_masks_built(group.ids, group.keep)
+                self._calls, final = trace(live, *inputs, kept={*thresholds, *layers})
                 outputs: list[Any] = [*(call.output for call in self._calls), final]
-                states = {layer: outputs[layer][: len(group)] for layer in layers}
+                states = {layer: outputs[layer][: len(group)].to(live.device) for layer in layers}
         self.contextual = {
             layer: _rows(found.masked_fill(~group.keep[..., None], 0))
             for layer, found in states.items()
@@ -90,32 +91,35 @@ class GeneralPasses:
                     states = self._repeat(threshold, layers, sentence, group.upload(columns), seen)
             first_row = np.arange(len(columns)) * columns.shape[1] + first_column
             for layer, found in states.items():
-                yield Readout(part, layer, _rows(found), first_row)
+                yield Readout(part, layer, _rows(found.to(group.device)), first_row)
 
     def _sizes(self, segments: Segments) -> Ints:
         if self._runner.route == "gathered":
             return segments.count + self.group.specials[segments.sentence]
-        return self.group.tokens[segments.sentence]
+        return self._tokens[segments.sentence]
 
     def _batches(self, sizes: Ints) -> Iterator[slice]:
-        """``sizes`` do not increase."""
-        start = 0
-        while start < len(sizes):
-            longest = int(sizes[start])
-            rows = self._runner.budget.chunk_rows(self._runner.floats_per_row(longest))
-            fitting = sizes[start : start + max(rows // longest, 1)]
+        runner = self._runner
+
+        def trim(fitting: Ints) -> int:
+            padding = np.cumsum(fitting[0] - fitting)
+            if runner.anatomy.recurrent and not self.group.causal:  # a convolution would read it
+                return int((padding == 0).sum())
+            if self.group.device.type != "cpu":  # a GPU prefers padding to small batches
+                return len(fitting)
             allowed = _BATCH_ROWS + _PADDING * np.cumsum(fitting)
-            count = len(fitting)
-            if self.group.device.type == "cpu":  # a GPU prefers padding to small batches
-                count = int(np.flatnonzero(np.cumsum(longest - fitting) <= allowed)[-1]) + 1
-            yield slice(start, start + count)
-            start += count
+            return int(np.flatnonzero(padding <= allowed)[-1]) + 1
+
+        def rows(longest: int) -> int:
+            return runner.budget.chunk_rows(runner.floats_per_row(longest))
+
+        return padded_slices(sizes, rows, trim)
 
     def _columns(self, batch: Segments) -> tuple[Ints, np.ndarray, Ints]:
         """Each row's token in its sentence, whether it is seen, and where the bodies start."""
         group = self.group
         prefix, body, tokens = (
-            array[batch.sentence, None] for array in (group.prefix, group.body, group.tokens)
+            array[batch.sentence, None] for array in (group.prefix, group.body, self._tokens)
         )
         first, count = batch.first[:, None], batch.count[:, None]
         slots = np.arange(self._sizes(batch).max())[None].repeat(len(first), 0)
@@ -132,21 +136,17 @@ class GeneralPasses:
     ) -> dict[int, Tensor]:
         """Repeat the traced calls from the threshold up, on the chosen tokens."""
         live, anatomy = self._runner.live, self._runner.anatomy
-        assert anatomy.axes is not None
-        state = self._calls[threshold].states[sentence[:, None], columns]
+        state = self._calls[threshold].states.to(live.device)[sentence[:, None], columns]
         gathered: dict[int, Tensor] = {}
         alike = self._runner.route == "masked"
         states = {}
         for index in range(threshold, anatomy.depth if -1 in layers else max(layers) + 1):
             call = self._calls[index]
             leaves = list(call.leaves)
-            for at, axes in anatomy.axes[index].items():
-                if id(leaves[at]) not in gathered:
-                    gathered[id(leaves[at])] = _gather(leaves[at], axes, sentence, columns, alike)
-                leaves[at] = gathered[id(leaves[at])]
+            anatomy.gather_tokens(index, leaves, sentence, columns, alike=alike, done=gathered)
             anatomy.hide_keys(index, leaves, seen)
             if alike:  # hidden tokens that see no key turn NaN
-                state = state.masked_fill(~seen[..., None] & state.isnan(), 0)
+                state = state.masked_fill(~seen[..., None].to(state.device) & state.isnan(), 0)
             leaves[call.states_at] = state
             state = call.repeat(leaves)
             if index in layers:
@@ -156,32 +156,6 @@ class GeneralPasses:
                 state = module(state)
             states[-1] = state
         return states
-
-
-def _gather(
-    argument: Tensor, axes: tuple[Axis, ...], sentence: Tensor, columns: Tensor, alike: bool
-) -> Tensor:
-    """An argument's entries for the ``[segment, row]`` tokens in ``columns``.
-
-    Unless all segments have ``alike`` columns, a leading axis of 1 becomes the batch.
-    """
-    leading = 0 if axes[0] == "fixed" and len(argument) == 1 and not alike else None
-    batch_axis = axes.index("batch") if "batch" in axes else leading
-    indices = []
-    for axis, kind in enumerate(axes):
-        shape = [1] * len(axes)
-        shape[axis] = -1
-        if kind == "token" and batch_axis is not None:
-            shape[batch_axis] = len(columns)
-            index = columns if batch_axis < axis else columns.t()
-        elif kind == "token":  # shared by all segments; the check of the route tells if it may be
-            index = columns[0]
-        elif kind == "batch":
-            index = sentence
-        else:
-            index = torch.arange(argument.shape[axis], device=argument.device)
-        indices.append(index.reshape(shape))
-    return argument[tuple(indices)]
 
 
 def _rows(states: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """From spans of words to their SCI: which passes to run, then pooling and distance."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +8,11 @@ import torch
 from torch import Tensor
 
 from treeproj_fast import kernels
-from treeproj_fast.projection.plan import Group, Ints, Passes, Segments
+from treeproj_fast.batching import Ints, ranges, starts_of
+from treeproj_fast.projection.plan import Group, Passes, Readout, Segments
+
+# 1 - cos can fall this far below 0.
+_ROUNDING = 1e-5
 
 
 class Spans(NamedTuple):
@@ -43,14 +47,65 @@ def measure(
     threshold: int,
     layers: Sequence[int],
     spans: Spans,
-    distance: str,
+    distance: str | Callable[[Tensor, Tensor], Tensor],
     rough: bool = False,
 ) -> Tensor:
     """``[layer, span]`` distances."""
     group = passes.group
     found = torch.empty(len(layers), len(spans.start), dtype=torch.float32, device=group.device)
-    if not len(spans.start):
+    if not isinstance(distance, str):
+        for layer, which, *vectors in pooled_vectors(passes, threshold, layers, spans):
+            found[layers.index(layer), which] = custom_distances(distance, *vectors).float()
         return found
+    for readout, table in _readouts(passes, threshold, layers, spans, rough):
+        kernels.run(
+            "distance",
+            context_free=readout.states,
+            contextual=passes.contextual[readout.layer],
+            spans=group.upload(table),
+            cosine=distance == "cosine",
+            out=found[layers.index(readout.layer)],
+        )
+    return found
+
+
+def custom_distances(
+    distance: Callable[[Tensor, Tensor], Tensor], contextual: Tensor, free: Tensor
+) -> Tensor:
+    """Decoding rules spans out on the ground that no distance is negative."""
+    found = distance(contextual, free)
+    if not isinstance(found, Tensor) or found.shape != (len(free),):
+        got = list(found.shape) if isinstance(found, Tensor) else f"a {type(found).__name__}"
+        raise ValueError(f"distance must map two [spans, d] tensors to [spans], and gave {got}")
+    if len(found) and not found.min() >= -_ROUNDING and (contextual + free).isfinite().all():
+        raise ValueError(f"distance must give numbers from 0 up, and gave {found.min().item():.3g}")
+    return found.clamp_min(0)
+
+
+def pooled_vectors(
+    passes: Passes, threshold: int, layers: Sequence[int], spans: Spans
+) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
+    """A layer, some places in ``spans``, and their contextual and context-free vectors there."""
+    upload = passes.group.upload
+
+    def summed(states: Tensor, firsts: Ints, counts: Ints) -> Tensor:
+        rows, starts = upload(ranges(firsts, counts)), upload(starts_of(counts))
+        return torch.nn.functional.embedding_bag(rows, states, starts, mode="sum")
+
+    for readout, table in _readouts(passes, threshold, layers, spans, rough=False):
+        free_row, contextual_row, counts, which = table.T
+        contextual = summed(passes.contextual[readout.layer], contextual_row, counts)
+        free = summed(readout.states, free_row, counts)
+        yield readout.layer, upload(which.copy()), contextual, free
+
+
+def _readouts(
+    passes: Passes, threshold: int, layers: Sequence[int], spans: Spans, rough: bool
+) -> Iterator[tuple[Readout, Ints]]:
+    """Each readout of the spans' passes, with its spans as ``csrc/spans/distance.h`` reads them."""
+    if not len(spans.start):
+        return
+    group = passes.group
     pooled = segments = spans.tokens(group)
     serving = np.arange(len(spans.start))
     if group.causal:  # spans that share a start are prefixes of the longest one's pass
@@ -66,13 +121,4 @@ def measure(
         low, high = np.searchsorted(serving, [readout.segments.start, readout.segments.stop])
         which = by_segment[low:high]
         first_row = readout.first_row[serving[low:high] - readout.segments.start]
-        table = np.stack([first_row, contextual_row[which], pooled.count[which], which], 1)
-        kernels.run(
-            "distance",
-            context_free=readout.states,
-            contextual=passes.contextual[readout.layer],
-            spans=group.upload(table),
-            cosine=distance == "cosine",
-            out=found[layers.index(readout.layer)],
-        )
-    return found
+        yield readout, np.stack([first_row, contextual_row[which], pooled.count[which], which], 1)

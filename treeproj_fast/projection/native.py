@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treeproj_fast.batching import Ints, filled_slices, ranges, starts_of
 from treeproj_fast.kernels.matmul import Products
 from treeproj_fast.models.anatomy import Anatomy
 from treeproj_fast.models.families import describe
@@ -13,16 +14,7 @@ from treeproj_fast.models.live import LiveModel
 from treeproj_fast.models.tracing import Call, first_call
 from treeproj_fast.projection import fold
 from treeproj_fast.projection.budget import Budget
-from treeproj_fast.projection.plan import (
-    Group,
-    Ints,
-    Readout,
-    Segments,
-    filled_slices,
-    ranges,
-    scrambled,
-    starts_of,
-)
+from treeproj_fast.projection.plan import Group, Readout, Segments, scrambled
 from treeproj_fast.projection.steps import Buffers, Entry, Layout, Positions, Steps
 
 
@@ -30,26 +22,23 @@ class NativeRunner:
     """Lasts one call, as do the weights that it derives from the live ones."""
 
     def __init__(self, live: LiveModel, anatomy: Anatomy, budget: Budget) -> None:
-        self.live, self.budget = live, budget
+        self.live, self.anatomy = live, anatomy
         modules = anatomy.block_modules(live)
         self.first_module = modules[0]
         self.blocks, self.final_norms = describe(modules, anatomy.head_modules(live))
         self.floats_per_row = max(block.floats_per_row for block in self.blocks)
-        self.buffers = Buffers(live.device)
         self.uncached = Products(live.device)
-        self.products = {
-            rough: Products(live.device, bf16=rough, cache_bytes=budget.weight_copies)
-            for rough in (False, True)
-        }
         self.folds: dict[int, fold.Fold] = {}
         self._width = anatomy.width
+        self.use(budget)
 
-    def shrink(self, budget: Budget) -> None:
-        self.budget, self.buffers = budget, Buffers(self.live.device)
+    def use(self, budget: Budget) -> None:
+        self.budget, self.products = budget, budget.products()
+        self.buffers = Buffers(self.live.device)
 
-    def floats_per_token(self, thresholds: int, layers: int, longest: int) -> int:
+    def floats_kept(self, thresholds: int, layers: int, tokens: int, shared: int) -> int:
         # Working rows, a fold's base, and the entries and outputs that are kept.
-        return 2 * self.floats_per_row + (4 * thresholds + layers) * self._width
+        return tokens * (2 * self.floats_per_row + (4 * thresholds + layers) * self._width)
 
     def start(
         self, group: Group, thresholds: Sequence[int], layers: Sequence[int]

@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from treeproj_fast.batching import Ints
 from treeproj_fast.models.tokens import Tokenized
-
-Ints = NDArray[np.int64]
+from treeproj_fast.projection.options import Setting
 
 
 class Group:
@@ -19,18 +19,20 @@ class Group:
 
     def __init__(self, sentences: Sequence[Tokenized], causal: bool, device: torch.device) -> None:
         self.sentences, self.causal, self.device = sentences, causal, device
-        self.words = np.array([len(sentence.words) for sentence in sentences])
-        # In a causal model no word sees the special tokens that follow it.
-        ids = [s.ids[: s.bounds[-1]] if causal else s.ids for s in sentences]
-        self.tokens = np.array(list(map(len, ids)))
+        self.words = np.array([len(sentence.bounds) - 1 for sentence in sentences])
+        """The leaves of each tree: words, or groups of them that share a token."""
+        ids = [sentence.ids for sentence in sentences]
+        self.lengths = np.array(list(map(len, ids)))
         bounds = _padded([sentence.bounds for sentence in sentences], self.words + 1)
         self.prefix = bounds[:, 0]
         self.bounds = bounds - self.prefix[:, None]
         """``[sentence, word]``: where each word starts in the body."""
         self.body = self.bounds[np.arange(len(ids)), self.words]
+        self.tokens = self.prefix + self.body if causal else self.lengths
+        """Those that a word can see: in a causal model, none that follow the last word."""
         self.specials = self.tokens - self.body
-        self.ids = self.upload(_padded(ids, self.tokens))
-        self.keep = self.upload(np.arange(self.tokens.max()) < self.tokens[:, None])
+        self.ids = self.upload(_padded(ids, self.lengths))
+        self.keep = self.upload(np.arange(self.lengths.max()) < self.lengths[:, None])
 
     def __len__(self) -> int:
         return len(self.sentences)
@@ -81,21 +83,15 @@ class Passes(Protocol):
         """With ``rough``, matrix products are in bf16."""
 
 
-def starts_of(counts: Ints) -> Ints:
-    return np.cumsum(counts) - counts
+def layers_by_threshold(settings: Sequence[Setting]) -> dict[int, list[int]]:
+    found: dict[int, list[int]] = {}
+    for threshold, layer in settings:
+        found.setdefault(threshold, []).append(layer)
+    return found
 
 
-def ranges(firsts: Ints, counts: Ints) -> Ints:
-    """Each ``arange(first, first + count)``, end to end."""
-    return np.repeat(firsts - starts_of(counts), counts) + np.arange(counts.sum())
-
-
-def filled_slices(sizes: Ints, limit: int) -> Iterator[slice]:
-    """Consecutive slices whose summed size is as near ``limit`` as fits, or that are one entry."""
-    ends, start = np.cumsum(sizes), 0
-    while start < len(sizes):
-        fitting = np.searchsorted(ends, ends[start] - sizes[start] + limit, side="right")
-        yield slice(start, start := max(int(fitting), start + 1))
+def distinct_layers(settings: Sequence[Setting]) -> list[int]:
+    return list(dict.fromkeys(layer for _, layer in settings))
 
 
 def scrambled(values: NDArray) -> NDArray[np.uint64]:

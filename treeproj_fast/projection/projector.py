@@ -1,7 +1,7 @@
 """The public face of tree projections."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,9 @@ from torch import Tensor
 from treeproj_fast import kernels
 from treeproj_fast.kernels.agreement import require_agreement
 from treeproj_fast.kernels.matmul import bf16_pays
-from treeproj_fast.models.live import LiveModel, NotFiniteError
+from treeproj_fast.models.anatomy import Anatomy, probe_ids
+from treeproj_fast.models.examining import examine
+from treeproj_fast.models.live import LiveModel, NotFiniteError, UnsupportedModelError
 from treeproj_fast.models.loading import load_pretrained
 from treeproj_fast.models.paper import PaperEncoder
 from treeproj_fast.models.tokens import (
@@ -25,7 +27,9 @@ from treeproj_fast.models.tokens import (
 from treeproj_fast.projection.budget import Budget
 from treeproj_fast.projection.engine import Engine, Outcome, Progress, Request
 from treeproj_fast.projection.options import Options, Setting, require_choice, resolve_settings
-from treeproj_fast.projection.routes import Findings, Route, Runner, examine, open_runner
+from treeproj_fast.projection.routes import ModelChangedError, Opened, Route, open_route
+from treeproj_fast.projection.vectors import checked_spans, span_vectors
+from treeproj_fast.projection.witness import probe_for
 from treeproj_fast.trees import Tree, bracket_score
 
 
@@ -84,6 +88,7 @@ class Projector:
         self.memory_budget = None if memory_budget is None else int(memory_budget)
         self._live = LiveModel(model)
         self._top_id = 1
+        self._latest: tuple[Tokenized, list[Setting]] | None = None
 
     @classmethod
     def from_pretrained(
@@ -92,22 +97,39 @@ class Projector:
         *,
         device: str | torch.device | None = None,
         revision: str | None = None,
-        **options: Any,
+        precision: str = "fp32",
+        memory_budget: int | None = None,
+        add_bos: bool = True,
+        **loading: Any,
     ) -> "Projector":
-        """Load a hub name or a folder in float32, on the GPU if there is one."""
-        require_choice("precision", options.get("precision", "fp32"))
-        return cls(*load_pretrained(name, kernels.resolve_device(device), revision), **options)
+        """Load a hub name or a folder in its own dtype, on the GPU if there is one.
+
+        Other keywords, such as ``dtype`` and ``device_map``, go to transformers.
+        """
+        require_choice("precision", precision)
+        if device is not None and loading.get("device_map") is not None:
+            raise ValueError("give device or device_map, not both")
+        loaded = load_pretrained(name, kernels.resolve_device(device), revision, **loading)
+        return cls(*loaded, precision=precision, memory_budget=memory_budget, add_bos=add_bos)
 
     @property
     def depth(self) -> int:
-        return self._examine().anatomy.depth
+        return self._examine().depth
 
     @property
     def route(self) -> Route:
-        """How the spans are run, and why not in a faster way."""
-        findings = self._examine()
-        self._open(findings, Tokenized(("",), (self._top_id,), (0, 1)))
-        return findings.route
+        """How the spans of the latest call would be run now, and why not in a faster way.
+
+        Before any call, it is for a short sentence.
+        """
+        depth = self.depth
+        ids = tuple(probe_ids(min(10, self._live.max_tokens), self._top_id).tolist())
+        short = Tokenized(("",) * (len(ids) - 2), ids, tuple(range(1, len(ids))))
+        sentence, settings = self._latest or (short, [Setting(0, -1)])
+        thresholds = {min(setting.threshold, depth - 1) for setting in settings}
+        _, _, opened = self._open([sentence], sorted(thresholds), [-1])
+        assert opened is not None
+        return opened.route
 
     def charts(
         self,
@@ -205,6 +227,22 @@ class Projector:
         }
         return Tuning(max(scores, key=scores.__getitem__), scores)
 
+    def vectors(
+        self,
+        sentences: Iterable[SentenceLike],
+        spans: Iterable[Iterable[tuple[int, int]]],
+        threshold: int | None = None,
+        *,
+        layer: int = -1,
+    ) -> list[tuple[Tensor, Tensor]]:
+        """The contextual and context-free vectors of each sentence's spans, both ``[spans, d]``."""
+        tokens, settings, opened = self._open(sentences, [threshold], [layer])
+        tables = checked_spans(tokens, list(spans))
+        if opened is None:
+            return []
+        with torch.no_grad(), torch.autocast(self._live.device.type, enabled=False):
+            return span_vectors(opened, tokens, tables, settings[0])
+
     def tokenize(self, sentences: Iterable[SentenceLike]) -> list[Tokenized | SentenceError]:
         """Each sentence's tokens, or why this model cannot take it.
 
@@ -222,33 +260,54 @@ class Projector:
         **wanted: bool,
     ) -> tuple[list[Tokenized], dict[Setting, list[Outcome]]]:
         """The one path under every method: any of ``chart``, ``tree`` and ``score``, unwrapped."""
-        checked, findings = self._tokenize(sentences)
-        settings = resolve_settings(findings.anatomy.depth, thresholds, layers)
-        tokens = require_tokens(checked)
-        if not tokens:
+        tokens, settings, opened = self._open(sentences, thresholds, layers)
+        if opened is None:
             return [], {setting: [] for setting in settings}
         device = self._live.device
-        require_agreement("span passes", device, _small_case)
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            with self._naming_the_sentence(tokens):
-                runner = self._open(findings, max(tokens, key=lambda sentence: len(sentence.ids)))
             bf16 = self.precision == "bf16" and bf16_pays(device)
-            engine = Engine(runner, findings.anatomy, Request(settings, options, **wanted), bf16)
+            engine = Engine(opened, Request(settings, options, **wanted), bf16)
             return tokens, engine.run(tokens, progress)
+
+    def _open(
+        self,
+        sentences: Iterable[SentenceLike],
+        thresholds: Iterable[int | None],
+        layers: Iterable[int],
+        *,
+        native: bool = True,
+    ) -> tuple[list[Tokenized], list[Setting], Opened | None]:
+        """A call's tokens and settings, and a route checked for them if there are any."""
+        if isinstance(sentences, str | Tree):
+            raise TypeError("sentences must be a list of sentences; put a single one in a list")
+        sentences, thresholds, layers = list(sentences), list(thresholds), list(layers)
+        for _ in range(2):
+            checked, anatomy = self._tokenize(sentences)
+            settings = resolve_settings(anatomy.depth, thresholds, layers)
+            tokens = require_tokens(checked)
+            if not tokens:
+                return tokens, settings, None
+            require_agreement("span passes", self._live.device, _small_case)
+            budget = Budget.of(self.memory_budget, self._live.device)
+            with self._naming_the_sentence(tokens), suppress(ModelChangedError):
+                opened = open_route(self._live, anatomy, tokens, settings, budget, native=native)
+                self._latest = probe_for(tokens), settings
+                return tokens, settings, opened
+        raise UnsupportedModelError("it behaves differently from one forward pass to the next")
 
     def _tokenize(
         self, sentences: Iterable[SentenceLike]
-    ) -> tuple[list[Tokenized | SentenceError], Findings]:
+    ) -> tuple[list[Tokenized | SentenceError], Anatomy]:
         if isinstance(sentences, str | Tree):
             raise TypeError("sentences must be a list of sentences; put a single one in a list")
         found = tokenize(self.tokenizer, list(sentences))
         tops = [max(s.ids) if isinstance(s, Tokenized) else 0 for s in found]
         self._top_id = max([self._top_id, *tops])
         with self._naming_the_sentence(found):
-            findings = self._examine()
+            anatomy = self._examine()
         bos = (
             getattr(self.tokenizer, "bos_token_id", None)
-            if findings.anatomy.causal and self.add_bos
+            if anatomy.causal and self.add_bos
             else None
         )
         positions, vocabulary = self._live.max_tokens, self._live.vocabulary
@@ -265,7 +324,7 @@ class Projector:
             elif vocabulary and top >= vocabulary:
                 reason = f"it has token id {top}, and the model knows {vocabulary} tokens"
                 found[index] = SentenceError(index, sentence.words, reason)
-        return found, findings
+        return found, anatomy
 
     @contextmanager
     def _naming_the_sentence(
@@ -280,15 +339,10 @@ class Projector:
                     raise SentenceError(index, sentence.words, str(error)) from None
             raise
 
-    def _examine(self) -> Findings:
+    def _examine(self) -> Anatomy:
         vocabulary = self._live.vocabulary
         self._top_id = vocabulary - 1 if vocabulary else self._top_id
         return examine(self._live, self._top_id)
-
-    def _open(self, findings: Findings, longest: Tokenized) -> Runner:
-        budget = Budget.of(self.memory_budget, self._live.device)
-        with torch.no_grad():
-            return open_runner(self._live, findings, longest, budget)
 
 
 def _small_case(device: torch.device) -> list[Tensor]:

@@ -11,8 +11,8 @@ from treeproj_fast import chart, kernels
 from treeproj_fast.projection.measure import Spans, maskable
 from treeproj_fast.projection.plan import Group
 
-Need = Literal["chart", "chart and tree", "scored tree", "tree"]
-Measure = Callable[[Spans, bool], Tensor]
+type Need = Literal["chart", "chart and tree", "scored tree", "tree"]
+type Measure = Callable[[Spans, bool], Tensor]
 """The ``[layer, span]`` distances of some spans, in bf16 if the flag is set."""
 
 # Stands for a span that was never computed: it loses every split, and two of them sum finitely.

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from treeproj_fast.models.definition import masked_states
+from treeproj_fast.models.examining import examine
 from treeproj_fast.models.live import LiveModel, UnsupportedModelError
 from treeproj_fast.models.tokens import SentenceError, SentenceLike, Tokenized
 from treeproj_fast.models.tracing import Call, trace
 from treeproj_fast.projection.projector import Projector
-from treeproj_fast.projection.routes import examine
 from treeproj_fast.studies.optimising import PADDING, length_groups, padded
 
 
@@ -29,7 +29,7 @@ class Reader:
         if not self.sentences:
             raise ValueError("a study needs at least one sentence")
         self._live = LiveModel(projector.model)
-        self._anatomy = examine(self._live, max(max(s.ids) for s in self.sentences)).anatomy
+        self._anatomy = examine(self._live, max(max(s.ids) for s in self.sentences))
         self.device = self._live.device
 
     def contextual(self) -> list[Tensor]:
