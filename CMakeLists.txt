@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(treeproj_fast LANGUAGES CXX)
 
 option(TREEPROJ_CUDA "Build the CUDA kernels when nvcc is found" ON)
+option(TREEPROJ_EMULATED "Build the backend on which tests run the GPU code without a GPU" OFF)
 option(TREEPROJ_WERROR "Treat warnings and GPU register spills as errors" OFF)
 set(TREEPROJ_ISAS "avx2;avx512" CACHE STRING "x86 instruction sets to build beside the baseline")
 set(TREEPROJ_SANITIZE "" CACHE STRING "A sanitizer to build with: address or thread")
@@ -30,8 +31,11 @@ if(TREEPROJ_SANITIZE)
 endif()
 
 # The baseline sources come first, so the linker keeps their copy of any shared inline function.
-Python_add_library(_native MODULE WITH_SOABI
-  csrc/bindings.cpp csrc/runtime/cpu_backend.cpp csrc/runtime/emulated_backend.cpp)
+Python_add_library(_native MODULE WITH_SOABI csrc/bindings.cpp csrc/runtime/cpu_backend.cpp)
+if(TREEPROJ_EMULATED)
+  target_sources(_native PRIVATE csrc/runtime/emulated_backend.cpp)
+  target_compile_definitions(_native PRIVATE TP_WITH_EMULATED)
+endif()
 set_source_files_properties(csrc/bindings.cpp csrc/runtime/emulated_backend.cpp
   PROPERTIES COMPILE_OPTIONS -O1)
 target_link_libraries(_native PRIVATE settings)

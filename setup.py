@@ -12,6 +12,11 @@ from setuptools.command.build_ext import build_ext
 
 
 class CMakeBuild(build_ext):
+    def run(self) -> None:
+        # Tests run in a checkout, so a build in place (as by `pip install -e`) is a test build.
+        self.for_tests = bool(self.inplace)
+        super().run()
+
     def build_extension(self, ext: Extension) -> None:
         output = Path(self.get_ext_fullpath(ext.name)).resolve().parent
         configure = [
@@ -21,6 +26,7 @@ class CMakeBuild(build_ext):
             f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={output}",
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-DPYBIND11_INCLUDE={pybind11.get_include()}",
+            f"-DTREEPROJ_EMULATED={self.for_tests}",
             *shlex.split(os.environ.get("CMAKE_ARGS", "")),
         ]
         subprocess.run(configure, check=True)

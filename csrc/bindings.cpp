@@ -53,11 +53,13 @@ Backend* choose_backend(const std::string& name, int device) {
         "or use device='cpu'.");
 #endif
   }
+#ifdef TP_WITH_EMULATED
   if (name == "emulated") return K::kLanes > 0 ? emulated::run : available.back().second;
+#endif
   for (const auto& [candidate, backend] : available) {
     if (candidate == name) return backend;
   }
-  throw std::invalid_argument("has no backend " + name + " on this machine");
+  throw std::invalid_argument("has no backend " + name + " in this build, on this machine");
 }
 
 template <class K>

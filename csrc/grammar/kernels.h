@@ -1,16 +1,16 @@
 #pragma once
 
-#include "grammar/build_forest.h"
-#include "grammar/chain_overlaps.h"
-#include "grammar/chart_decode.h"
-#include "grammar/chart_splits.h"
-#include "grammar/forest_decode.h"
-#include "grammar/mixture_overlap.h"
+#include "grammar/exact/decode.h"
+#include "grammar/exact/products.h"
+#include "grammar/exact/splits.h"
+#include "grammar/forest/build.h"
+#include "grammar/forest/decode.h"
+#include "grammar/forest/mixtures.h"
+#include "grammar/forest/prune.h"
+#include "grammar/forest/subtypes.h"
+#include "grammar/lattice/chains.h"
+#include "grammar/lattice/prune.h"
 #include "grammar/overlaps.h"
-#include "grammar/panel_products.h"
-#include "grammar/prune.h"
-#include "grammar/prune_tags.h"
-#include "grammar/subtype_overlap.h"
 
 namespace treeproj::grammar {
 

@@ -15,12 +15,7 @@ struct OverlapKernel : Kernel {
   View<const float, 2> row_mean, row_variance;        // [Gaussians, d]
   View<const float, 2> column_mean, column_variance;  // [d, columns]
   View<float, 1> table;
-
-  template <class Visit>
-  void fields(Visit& visit) {
-    TP_FIELD(panels), TP_FIELD(order), TP_FIELD(log_weight), TP_FIELD(row_mean);
-    TP_FIELD(row_variance), TP_FIELD(column_mean), TP_FIELD(column_variance), TP_FIELD(table);
-  }
+  TP_FIELDS(panels, order, log_weight, row_mean, row_variance, column_mean, column_variance, table)
 
   Index items() const { return panels.size(); }
   TP_INLINE Index dimensions() const { return row_mean.shape[1]; }
@@ -33,7 +28,6 @@ struct OverlapKernel : Kernel {
   }
 
   void check() const {
-    require(panels.well_formed(), "panels is not a table of panels");
     require(like_rows(row_mean) && like_rows(row_variance), "rows must be [Gaussians, d]");
     require(like_columns(column_mean) && like_columns(column_variance),
             "columns must be [d, columns]");
@@ -92,13 +86,8 @@ struct OverlapGradients : OverlapKernel {
   View<float, 1> log_weight_gradient;
   View<float, 2> row_mean_gradient, row_variance_gradient;
   View<float, 2> column_mean_gradient, column_variance_gradient;
-
-  template <class Visit>
-  void fields(Visit& visit) {
-    OverlapKernel::fields(visit), TP_FIELD(table_gradient), TP_FIELD(log_weight_gradient);
-    TP_FIELD(row_mean_gradient), TP_FIELD(row_variance_gradient);
-    TP_FIELD(column_mean_gradient), TP_FIELD(column_variance_gradient);
-  }
+  TP_FIELDS_AFTER(OverlapKernel, table_gradient, log_weight_gradient, row_mean_gradient,
+                  row_variance_gradient, column_mean_gradient, column_variance_gradient)
 
   void check() const {
     OverlapKernel::check();

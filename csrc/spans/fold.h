@@ -6,7 +6,7 @@
 #pragma once
 
 #include "runtime/kernel.h"
-#include "runtime/math.h"
+#include "runtime/tile.h"
 #include "spans/segments.h"
 
 namespace treeproj {
@@ -71,6 +71,8 @@ struct Fold : Kernel {
 
   template <class Team>
   void run(Team& team, Index item) const {
+    constexpr int kRows = Team::kPack == 16 ? 6 : Team::kPack == 8 ? 3 : 1;  // fills the registers
+    using Sums = Tile<Team, kRows, kTile / Team::kPack>;
     const Index* run = runs.row(item % runs.shape[0]);
     const Index tile = item / runs.shape[0], pitch = heads() * kTile;
     Segment all = Segment::at(segments, run[0]);
@@ -79,7 +81,7 @@ struct Fold : Kernel {
     float* mapped = team.template scratch<float>();  // [token, head, kTile]
     for (Index head = 0; head < heads(); ++head) {
       const Index key_head = head / (heads() / value.shape[1]);
-      in_row_blocks<Team>(all.size(), [&](auto sums, Index first) {
+      Sums::cover(team, all.size(), [&](auto sums, Index first) {
         sums.add([&](Index i) { return value.row(all.source(first + i), key_head); },
                  matrix.row(tile, head), value.shape[2]);
         sums.write([&](Index i) { return mapped + (first + i) * pitch + head * kTile; });
@@ -89,7 +91,7 @@ struct Fold : Kernel {
     for (Index which = run[0]; which < run[0] + run[1]; ++which) {
       const Segment segment = Segment::at(segments, which);
       const Index row_size = segment.size() * heads(), body_size = segment.body * heads();
-      in_row_blocks<Team>(segment.queries(with_specials), [&](auto sums, Index first) {
+      Sums::cover(team, segment.queries(with_specials), [&](auto sums, Index first) {
         const float* rows = weights.row(segment.weights + first * row_size);
         sums.read([&](Index i) { return base.row(segment.source(first + i), tile * kTile); });
         sums.add([&](Index i) { return rows + i * row_size; },
@@ -99,52 +101,6 @@ struct Fold : Kernel {
         sums.write([&](Index i) { return out.row(segment.target(first + i), tile * kTile); });
       });
     }
-  }
-
- private:
-  // Rows by kTile sums that live in registers.
-  template <class Team, int Rows>
-  struct Sums {
-    using Pack = typename Team::Pack;
-    static constexpr int kPacks = kTile / Team::kPack;
-    Pack cells[Rows][kPacks] = {};
-
-    template <class Body>
-    TP_INLINE void each(Body&& body) {
-      for (int pack = 0; pack < kPacks; ++pack) {
-        for (int row = 0; row < Rows; ++row) body(cells[row][pack], row, pack * Team::kPack);
-      }
-    }
-    template <class Row>
-    TP_INLINE void read(Row&& from) {
-      each([&](Pack& cell, int row, int column) { cell = load<Pack>(from(row) + column); });
-    }
-    template <class Row>
-    TP_INLINE void write(Row&& to) {
-      each([&](Pack& cell, int row, int column) { store(to(row) + column, cell); });
-    }
-    // cells += left[Rows, depth] @ right[depth, kTile]
-    template <class Row>
-    TP_INLINE void add(Row&& left, const float* right, Index depth) {
-      const float* rows[Rows];
-      for (int row = 0; row < Rows; ++row) rows[row] = left(row);
-      for (Index k = 0; k < depth; ++k, right += kTile) {
-        each([&](Pack& cell, int row, int column) {
-          cell += rows[row][k] * load<Pack>(right + column);
-        });
-      }
-    }
-  };
-
-  // body(sums, first row) over blocks of as many rows as the registers hold, then fewer.
-  template <class Team,
-            int Rows = Team::kPack == 16  ? 6
-                       : Team::kPack == 8 ? 3
-                                          : 1,
-            class Body>
-  TP_INLINE static void in_row_blocks(Index count, Body&& body, Index first = 0) {
-    for (; first + Rows <= count; first += Rows) body(Sums<Team, Rows>{}, first);
-    if constexpr (Rows > 1) in_row_blocks<Team, Rows - 1>(count, body, first);
   }
 };
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "runtime/kernel.h"
-#include "runtime/math.h"
+#include "runtime/tile.h"
 
 namespace treeproj {
 
@@ -34,43 +34,24 @@ struct Product : Kernel {
   }
 
   template <class Team>
-  void run(Team&, Index item) const {
+  void run(Team& team, Index item) const {
+    constexpr int kRows = Team::kPack == 16 ? 6 : Team::kPack == 8 ? 3 : 2;  // fills the registers
     const Index end = smaller((item + 1) * kColumnsPerItem, columns());
     for (Index column = item * kColumnsPerItem; column < end; column += kColumns) {
-      tiles<Team, Team::kPack == 16 ? 6 : Team::kPack == 8 ? 3 : 2>(0, column);
-    }
-  }
-
- private:
-  template <class Team, int Rows>
-  TP_INLINE void tiles(Index first, Index column) const {
-    for (; first + Rows <= x.shape[0]; first += Rows) tile<Team, Rows>(first, column);
-    if constexpr (Rows > 1) tiles<Team, Rows - 1>(first, column);
-  }
-
-  template <class Team, int Rows>
-  TP_INLINE void tile(Index first, Index column) const {
-    using Pack = typename Team::Pack;
-    // Each of the first tiles fetches one of the next columns, so memory works while they compute.
-    const Index ahead = column + kColumns + smaller<Index>(first / Rows, kColumns - 1);
-    const float* next = weight.row(smaller(ahead, columns() - 1));
-    Pack sums[Rows][kColumns] = {};
-    for (Index k = 0; k < x.shape[1]; k += Team::kPack) {
-      __builtin_prefetch(next + k, 0, 2);
-      Pack inputs[Rows];
-      for (int row = 0; row < Rows; ++row) inputs[row] = load<Pack>(x.row(first + row) + k);
-      for (int j = 0; j < kColumns; ++j) {
-        Pack weights = load<Pack>(weight.row(column + j) + k);
-#if defined(__AVX2__)
-        asm("" : "+v"(weights));  // else it is loaded again for each row
-#endif
-        for (int row = 0; row < Rows; ++row) sums[row][j] += inputs[row] * weights;
-      }
-    }
-    for (int row = 0; row < Rows; ++row) {
-      for (int j = 0; j < kColumns; ++j) {
-        out(first + row, column + j) = Team::total_of(sums[row][j]) + (bias ? bias(column + j) : 0);
-      }
+      Tile<Team, kRows, kColumns>::cover(team, x.shape[0], [&](auto sums, Index first) {
+        // The first tiles each fetch one of the next columns, so memory works while they compute.
+        const Index ahead = column + kColumns + smaller<Index>(first / kRows, kColumns - 1);
+        const float* next = weight.row(smaller(ahead, columns() - 1));
+        for (Index k = 0; k < x.shape[1]; k += Team::kPack) {
+          __builtin_prefetch(next + k, 0, 2);
+          sums.add_dots([&](int i) { return x.row(first + i) + k; },
+                        [&](int j) { return weight.row(column + j) + k; });
+        }
+        sums.each([&](auto cell, int row, int start) {
+          const Index at = column + start / Team::kPack;
+          out(first + row, at) = Team::total_of(cell) + (bias ? bias(at) : 0);
+        });
+      });
     }
   }
 };

@@ -20,7 +20,7 @@ SCATTER = 0.6
 
 
 def natural(log_weight: Tensor | float, mean: Tensor, log_sigma: Tensor) -> Tensor:
-    """Weighted Gaussians as c, h, p, h, p, ...: see ``csrc/grammar/chain_overlaps.h``."""
+    """Weighted Gaussians as c, h, p, h, p, ...: see ``csrc/grammar/lattice/chains.h``."""
     log_sigma = log_sigma.expand_as(mean)
     precision = (-2 * log_sigma).exp()
     pull = precision * mean

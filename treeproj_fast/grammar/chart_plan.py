@@ -22,7 +22,7 @@ class Product(NamedTuple):
 
 
 class Products(NamedTuple):
-    """Products that run together, as strips of ``csrc/grammar/panel_products.h``."""
+    """Products that run together, as strips of ``csrc/grammar/exact/products.h``."""
 
     each: list[Product]
     forward: Tensor

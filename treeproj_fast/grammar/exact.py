@@ -2,7 +2,7 @@
 
 Integrating out a rule's children changes only its components' weights, so a span's inside
 function of a symbol is a vector over that symbol's rows of the overlap table. Each width is then
-one pass over the splits (``csrc/grammar/chart_splits.h``) and one matrix product a symbol.
+one pass over the splits (``csrc/grammar/exact/splits.h``) and one matrix product a symbol.
 """
 
 import math

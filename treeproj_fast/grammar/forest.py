@@ -1,4 +1,4 @@
-"""Batches of parse forests (``csrc/grammar/forest.h``): inside, outside and max-rule over them."""
+"""Batches of parse forests (``csrc/grammar/forest/``): inside, outside and max-rule over them."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

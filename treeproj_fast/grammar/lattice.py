@@ -1,4 +1,4 @@
-"""Batches of tag lattices (``csrc/grammar/lattice.h``), and the HMM that prunes them."""
+"""Batches of tag lattices (``csrc/grammar/lattice/lattice.h``), and the HMM that prunes them."""
 
 from collections.abc import Sequence
 

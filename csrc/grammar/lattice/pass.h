@@ -1,10 +1,12 @@
-// Forward-backward over lattices: log Z, its gradient, and the posteriors of edges and tags.
+// Forward-backward over lattices: log Z, its gradient, and edge scores, each the log
+// posterior of an edge plus that of its target.
 //
 // A message is a weight for each component of an edge. At a token, `Overlap` gives the matrix from
 // the components of an incoming edge to those of an outgoing one, with the emission between them.
 #pragma once
 
-#include "grammar/lattice.h"
+#include "grammar/lattice/lattice.h"
+#include "grammar/pass.h"
 
 namespace treeproj::grammar {
 
@@ -20,11 +22,7 @@ struct Triple {
 struct ChainTable {
   View<const float, 1> table;
   Int tags, components;  // tags counts the boundary
-
-  template <class Visit>
-  void fields(Visit& visit) {
-    TP_FIELD(table), TP_FIELD(tags), TP_FIELD(components);
-  }
+  TP_FIELDS(table, tags, components)
 
   TP_INLINE Index width() const { return round_up(components, kBlock); }
   TP_INLINE Index pairs() const { return Index(tags) * tags; }
@@ -36,34 +34,19 @@ struct ChainTable {
 };
 
 template <class Overlap>
-struct LatticePass : LatticeKernel {
+struct LatticePass : LatticeKernel, PassOutputs {
   static constexpr const char* kName = Overlap::kName;
 
   Overlap overlap;
-  View<float, 2> workspace;  // [shards, floats]. A shard takes every shards-th sentence.
-  bool keep_matrices;        // in the workspace, for the backward pass
-  View<float, 1> log_inside;
-  // The backward pass runs if either of these is given.
-  Optional<float, 1> edge_scores;     // gains the log posteriors of each edge and of its target
-  Optional<const float, 1> weights;   // the gradient is that of sum(weights * log_inside)
-  Optional<float, 2> table_gradient;  // [copies, table]; a CPU needs a copy a shard
-
-  template <class Visit>
-  void fields(Visit& visit) {
-    LatticeKernel::fields(visit), overlap.fields(visit), TP_FIELD(workspace);
-    TP_FIELD(keep_matrices), TP_FIELD(log_inside), TP_FIELD(edge_scores), TP_FIELD(weights);
-    TP_FIELD(table_gradient);
-  }
+  bool keep_matrices;  // in the workspace, for the backward pass
+  TP_FIELDS_AFTER(LatticeKernel, overlap, keep_matrices, static_cast<PassOutputs&>(*this))
 
   Index items() const { return workspace.shape[0]; }
 
   void check() const {
     LatticeKernel::check();
     overlap.check();
-    require(log_inside.has_shape(sentences()), "log_inside must be [sentences]");
-    require(!weights || (weights.has_shape(sentences()) && !edge_scores && table_gradient &&
-                         table_gradient.shape[1] == overlap.table.shape[0]),
-            "weights must be [sentences], and needs a table_gradient and no edge_scores");
+    check_outputs(sentences(), overlap.table.shape[0]);
   }
 
   void check_indices() const {
@@ -85,7 +68,6 @@ struct LatticePass : LatticeKernel {
   template <class Team>
   TP_BODY void run(Team& team, Index shard) const {
     const FlushDenormals flush;
-    float* gradient = weights ? table_gradient.row(shard % table_gradient.shape[0]) : nullptr;
     for (Index sentence = shard; sentence < sentences(); sentence += workspace.shape[0]) {
       const Index start = bounds(sentence), end = bounds(sentence + 1);
       const Index size = (first_edges(end) - first_edges(start)) * overlap.width();
@@ -95,7 +77,7 @@ struct LatticePass : LatticeKernel {
       const double total = forward(team, pass);
       if (team.leader()) log_inside(sentence) = total;
       if ((weights || edge_scores) && total > -kInfinity && total < kInfinity) {
-        backward(team, pass, weights ? weights(sentence) : 1.0f, gradient);
+        backward(team, pass, weights ? weights(sentence) : 1.0f, gradient_of(shard));
       }
       team.sync();
     }

@@ -15,11 +15,7 @@ struct LatticeKernel : Kernel {
   View<const Index, 1> first_candidates;  // [positions + 1]
   View<const Index, 1> first_edges;  // [positions]: to the next position, by source, then target
   Records<Candidate> candidates;
-
-  template <class Visit>
-  void fields(Visit& visit) {
-    TP_FIELD(bounds), TP_FIELD(first_candidates), TP_FIELD(first_edges), TP_FIELD(candidates);
-  }
+  TP_FIELDS(bounds, first_candidates, first_edges, candidates)
 
   TP_INLINE Index sentences() const { return bounds.shape[0] - 1; }
   TP_INLINE Index count(Index position) const {
@@ -30,7 +26,7 @@ struct LatticeKernel : Kernel {
   }
 
   void check() const {
-    require(bounds.shape[0] > 0 && first_edges.shape[0] > 0 && candidates.well_formed() &&
+    require(bounds.shape[0] > 0 && first_edges.shape[0] > 0 &&
                 first_candidates.has_shape(first_edges.shape[0] + 1),
             "the lattice's tables disagree");
   }
@@ -64,12 +60,7 @@ struct LatticeDecode : LatticeKernel {
   View<float, 1> best;    // workspace [candidates]
   View<Int, 1> previous;  // workspace [candidates]
   View<Int, 1> tags;      // [positions]; boundaries are not written
-
-  template <class Visit>
-  void fields(Visit& visit) {
-    LatticeKernel::fields(visit), TP_FIELD(edge_scores), TP_FIELD(best), TP_FIELD(previous);
-    TP_FIELD(tags);
-  }
+  TP_FIELDS_AFTER(LatticeKernel, edge_scores, best, previous, tags)
 
   Index items() const { return sentences(); }
   Index grain() const { return 64; }

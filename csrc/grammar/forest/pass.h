@@ -5,7 +5,8 @@
 // values are stored divided by a power of two, and outside weights are d log Z / d stored value.
 #pragma once
 
-#include "grammar/forest.h"
+#include "grammar/forest/forest.h"
+#include "grammar/pass.h"
 
 namespace treeproj::grammar {
 
@@ -57,36 +58,19 @@ struct Pass : Forest, Workspace {
 };
 
 template <class Overlap>
-struct ForestPass : ForestTables<const Int> {
+struct ForestPass : ForestTables<const Int>, PassOutputs {
   static constexpr const char* kName = Overlap::kName;
 
   Overlap overlap;
-  // [shards, floats]. A shard takes every shards-th sentence.
-  View<float, 2> workspace;
-  View<float, 1> log_inside;
-  // The outside pass runs if either of these is given.
-  Optional<float, 1> edge_scores;     // gains the log posterior of each edge
-  Optional<const float, 1> weights;   // the gradient is that of sum(weights * log_inside)
-  Optional<float, 2> table_gradient;  // [copies, table]; a CPU needs a copy a shard
-
-  template <class Visit>
-  void fields(Visit& visit) {
-    ForestTables::fields(visit), overlap.fields(visit), TP_FIELD(workspace);
-    TP_FIELD(log_inside), TP_FIELD(edge_scores), TP_FIELD(weights), TP_FIELD(table_gradient);
-  }
+  TP_FIELDS_AFTER(ForestTables, overlap, static_cast<PassOutputs&>(*this))
 
   Index items() const { return workspace.shape[0]; }
   Index scratch_bytes() const { return overlap.scratch_bytes(); }
 
   void check() const {
-    ForestTables::check();
     overlap.check();
-    require(log_inside.has_shape(extents.size()), "log_inside must be [sentences]");
-    require(!edge_scores || (edge_scores.has_shape(edges.size()) && !weights),
-            "edge_scores must be [edges], and cannot go with weights");
-    require(!weights || (weights.has_shape(extents.size()) && table_gradient &&
-                         table_gradient.shape[1] == overlap.table.shape[0]),
-            "weights must be [sentences], and needs a table_gradient");
+    check_outputs(extents.size(), overlap.table.shape[0]);
+    require(!edge_scores || edge_scores.has_shape(edges.size()), "edge_scores must be [edges]");
   }
 
   void check_indices() const {
@@ -102,11 +86,9 @@ struct ForestPass : ForestTables<const Int> {
   template <class Team>
   TP_BODY void run(Team& team, Index shard) const {
     const FlushDenormals flush;
-    const Index copy = weights ? shard % table_gradient.shape[0] : 0;
     for (Index sentence = shard; sentence < extents.size(); sentence += workspace.shape[0]) {
       const Forest forest = this->forest(sentence);
-      const Pass pass{forest, Workspace(workspace.row(shard), forest.extent),
-                      weights ? table_gradient.row(copy) : nullptr,
+      const Pass pass{forest, Workspace(workspace.row(shard), forest.extent), gradient_of(shard),
                       edge_scores ? edge_scores.data + forest.extent.first_edge : nullptr};
       inside(team, pass);
       const Int root = pass.extent.cells ? pass.cells[pass.extent.cells - 1].first_block : 0;

@@ -4,7 +4,7 @@
 // copied side by side into `pairs`, so that the cubic loop reads memory in order.
 #pragma once
 
-#include "grammar/chart.h"
+#include "grammar/exact/chart.h"
 
 namespace treeproj::grammar {
 
@@ -20,19 +20,13 @@ struct SplitKernel : ChartKernel {
   Int extent;
   View<float, 3> pairs;  // [spans, 2, both_end]
   View<float, 2> sums;   // [wide spans, rows]
-
-  template <class Visit>
-  void fields(Visit& visit) {
-    ChartKernel::fields(visit), TP_FIELD(components), TP_FIELD(both_end), TP_FIELD(right_end);
-    TP_FIELD(left_end), TP_FIELD(extent), TP_FIELD(pairs), TP_FIELD(sums);
-  }
+  TP_FIELDS_AFTER(ChartKernel, components, both_end, right_end, left_end, extent, pairs, sums)
 
   void check() const {
     ChartKernel::check();
     require(members() == 1 && extent > 0 && extent < kMaxWords && sums.shape[0] == wide.shape[1] &&
-                components.well_formed() && both_end >= 0 && both_end <= right_end &&
-                right_end <= left_end && left_end <= components.size() &&
-                pairs.has_shape(spans(), 2, both_end),
+                both_end >= 0 && both_end <= right_end && right_end <= left_end &&
+                left_end <= components.size() && pairs.has_shape(spans(), 2, both_end),
             "the split tables disagree");
   }
 
@@ -67,11 +61,7 @@ struct SplitSums : SplitKernel {
   static constexpr const char* kName = "split_sums";
 
   View<float, 2> workspace;  // [sentences, components]
-
-  template <class Visit>
-  void fields(Visit& visit) {
-    SplitKernel::fields(visit), TP_FIELD(workspace);
-  }
+  TP_FIELDS_AFTER(SplitKernel, workspace)
 
   void check() const {
     SplitKernel::check();
@@ -144,12 +134,8 @@ struct SplitGradients : SplitKernel {
   View<float, 2> words_outside, wide_outside;
   View<float, 3> pairs_outside;
   View<float, 2> posteriors;  // [spans of this width, rules], over all splits
-
-  template <class Visit>
-  void fields(Visit& visit) {
-    SplitKernel::fields(visit), TP_FIELD(outers), TP_FIELD(first_outer), TP_FIELD(workspace);
-    TP_FIELD(words_outside), TP_FIELD(wide_outside), TP_FIELD(pairs_outside), TP_FIELD(posteriors);
-  }
+  TP_FIELDS_AFTER(SplitKernel, outers, first_outer, workspace, words_outside, wide_outside,
+                  pairs_outside, posteriors)
 
   void check() const {
     SplitKernel::check();

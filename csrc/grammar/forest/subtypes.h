@@ -3,7 +3,7 @@
 //   value[a] = sum over b, c of table[rule][b, c, a] * (sum over splits of left[b] * right[c])
 #pragma once
 
-#include "grammar/forest_pass.h"
+#include "grammar/forest/pass.h"
 
 namespace treeproj::grammar {
 
@@ -15,11 +15,7 @@ struct SubtypeOverlap {
   View<const float, 1> table;
   View<const Int, 2> entries;  // [tokens, symbols]: a lexical rule's row
   Int subtypes;
-
-  template <class Visit>
-  void fields(Visit& visit) {
-    TP_FIELD(table), TP_FIELD(entries), TP_FIELD(subtypes);
-  }
+  TP_FIELDS(table, entries, subtypes)
 
   TP_INLINE Int width() const { return round_up(subtypes, kBlock); }
   Index scratch_bytes() const { return 2 * sizeof(float) * width() * width(); }

@@ -15,12 +15,7 @@ struct ChartKernel : Kernel {
   View<const Int, 2> first_spans;
   View<const float, 3> words, wide;  // [members, spans, columns]
   View<Int, 2> exponents;            // [members, spans]
-
-  template <class Visit>
-  void fields(Visit& visit) {
-    TP_FIELD(lengths), TP_FIELD(first_spans), TP_FIELD(words), TP_FIELD(wide);
-    TP_FIELD(exponents);
-  }
+  TP_FIELDS(lengths, first_spans, words, wide, exponents)
 
   Index items() const { return lengths.shape[0]; }
   TP_INLINE Index members() const { return words.shape[0]; }

@@ -18,12 +18,7 @@ struct PruneTags : Kernel {
   Index longest;
   float threshold;
   View<bool, 2> kept;  // [tokens, tags]; the likeliest tag is always kept
-
-  template <class Visit>
-  void fields(Visit& visit) {
-    TP_FIELD(transitions), TP_FIELD(reversed), TP_FIELD(emissions), TP_FIELD(words);
-    TP_FIELD(offsets), TP_FIELD(longest), TP_FIELD(threshold), TP_FIELD(kept);
-  }
+  TP_FIELDS(transitions, reversed, emissions, words, offsets, longest, threshold, kept)
 
   Index items() const { return offsets.shape[0] - 1; }
   Index grain() const { return 64; }

@@ -2,12 +2,12 @@
 #pragma once
 
 #include "grammar/tables.h"
+#include "runtime/tile.h"
 
 namespace treeproj::grammar {
 
 // Up to kStrip columns of one product:
-//   outputs[m, output + j] = sum over k of inputs[m, input + k] * panel[offset + k * down + j *
-//   across]
+//   outputs[m, output + j] = sum of inputs[m, input + k] * panel[offset + k * down + j * across]
 struct Strip {
   Int symbol, offset, down, across, depth, columns, input, output;
 };
@@ -23,21 +23,13 @@ struct PanelProducts : Kernel {
   View<const float, 2> inputs;
   View<float, 2> outputs;
   bool add;
-
-  template <class Visit>
-  void fields(Visit& visit) {
-    TP_FIELD(strips), TP_FIELD(panels), TP_FIELD(table), TP_FIELD(inputs), TP_FIELD(outputs);
-    TP_FIELD(add);
-  }
+  TP_FIELDS(strips, panels, table, inputs, outputs, add)
 
   Index items() const { return strips.size(); }
   Index grain() const { return 8; }
   Index scratch_bytes() const { return sizeof(float) * kStrip * kDepth; }
 
-  void check() const {
-    require(strips.well_formed() && panels.well_formed() && inputs.shape[0] == outputs.shape[0],
-            "the tables disagree");
-  }
+  void check() const { require(inputs.shape[0] == outputs.shape[0], "the tables disagree"); }
 
   void check_indices() const {
     for (Index i = 0; i < items(); ++i) {
@@ -57,10 +49,10 @@ struct PanelProducts : Kernel {
 
   template <class Team>
   TP_BODY void run(Team& team, Index item) const {
-    constexpr int kRows = Team::kGpu ? 1 : 12 * Team::kPack / kStrip;  // twelve sums in registers
+    constexpr int kPacks = kStrip / Team::kPack;
+    using Sums = Tile<Team, Team::kGpu ? 1 : 12 / kPacks, kPacks>;
     const FlushDenormals flush;
     const Strip strip = strips[item];
-    const Index rows = inputs.shape[0], tiles = rows / kRows;
     float* packed = team.template scratch<float>();
     for (Int first = 0; first < larger(strip.depth, 1); first += kDepth) {
       const Int depth = smaller(kDepth, strip.depth - first);
@@ -77,48 +69,12 @@ struct PanelProducts : Kernel {
         }
       });
       team.sync();
-      team.each(tiles, [&](Index i) { tile<Team, kRows>(strip, packed, first, depth, i * kRows); });
-      if constexpr (kRows > 1) {
-        Index row = tiles * kRows;
-        for (; row + 2 <= rows; row += 2) tile<Team, 2>(strip, packed, first, depth, row);
-        if (row < rows) tile<Team, 1>(strip, packed, first, depth, row);
-      }
+      Sums::cover(team, inputs.shape[0], [&](auto sums, Index row) {
+        sums.add([&](int i) { return inputs.row(row + i, strip.input + first); }, packed, depth);
+        const auto out = [&](int i) { return outputs.row(row + i, strip.output); };
+        sums.write(out, strip.columns, add || first > 0);
+      });
       team.sync();
-    }
-  }
-
- private:
-  template <class Team, int Rows>
-  TP_INLINE void tile(const Strip& strip, const float* packed, Int first, Int depth,
-                      Index row) const {
-    using Pack = typename Team::Pack;
-    constexpr int kParts = kStrip / Team::kPack;
-    Pack sums[Rows][kParts] = {};
-    const float* in[Rows];
-    for (int m = 0; m < Rows; ++m) in[m] = inputs.row(row + m, strip.input + first);
-    for (Index k = 0; k < depth; ++k) {
-      for (int m = 0; m < Rows; ++m) {
-        for (int j = 0; j < kParts; ++j) {
-          sums[m][j] += in[m][k] * load<Pack>(packed + k * kStrip + j * Team::kPack);
-        }
-      }
-    }
-    float results[Rows][kStrip];
-    for (int m = 0; m < Rows; ++m) {
-      for (int j = 0; j < kParts; ++j) store(results[m] + j * Team::kPack, sums[m][j]);
-    }
-    const bool keep = add || first > 0;
-    for (int m = 0; m < Rows; ++m) {
-      float* out = outputs.row(row + m, strip.output);
-      if (!Team::kGpu && strip.columns == kStrip) {
-        for (int j = 0; j < kStrip; j += Team::kPack) {
-          store(out + j, load<Pack>(results[m] + j) + (keep ? load<Pack>(out + j) : Pack{}));
-        }
-        continue;
-      }
-      for (int j = 0; j < kStrip; ++j) {
-        if (j < strip.columns) out[j] = results[m][j] + (keep ? out[j] : 0.0f);
-      }
     }
   }
 };

@@ -2,7 +2,7 @@
 // A rule's posterior over all splits bounds that of each split, so few need computing.
 #pragma once
 
-#include "grammar/chart.h"
+#include "grammar/exact/chart.h"
 
 namespace treeproj::grammar {
 
@@ -35,15 +35,8 @@ struct ChartDecode : ChartKernel {
   Records<Node, Int> nodes;
   View<Int, 1> counts;
   View<float, 1> scores;
-
-  template <class Visit>
-  void fields(Visit& visit) {
-    ChartKernel::fields(visit), TP_FIELD(steps), TP_FIELD(rules), TP_FIELD(first_steps),
-        TP_FIELD(outers);
-    TP_FIELD(bounds), TP_FIELD(lexical), TP_FIELD(roots), TP_FIELD(unary_inside);
-    TP_FIELD(unary_outside), TP_FIELD(unary_table), TP_FIELD(best), TP_FIELD(choices);
-    TP_FIELD(nodes), TP_FIELD(counts), TP_FIELD(scores);
-  }
+  TP_FIELDS_AFTER(ChartKernel, steps, rules, first_steps, outers, bounds, lexical, roots,
+                  unary_inside, unary_outside, unary_table, best, choices, nodes, counts, scores)
 
   TP_INLINE Index symbols() const { return lexical.shape[1]; }
   Index scratch_bytes() const { return sizeof(Node) * (kMaxWords + 1); }
@@ -51,8 +44,7 @@ struct ChartDecode : ChartKernel {
   void check() const {
     ChartKernel::check();
     const Index unary = unary_table.shape[1];
-    require(steps.well_formed() && rules.well_formed() && symbols() > 0 &&
-                first_steps.has_shape(symbols() + 1) &&
+    require(symbols() > 0 && first_steps.has_shape(symbols() + 1) &&
                 outers.has_shape(members(), wide.shape[1], outers.shape[2]) &&
                 bounds.shape[0] == wide.shape[1] && lexical.shape[0] == tokens() &&
                 roots.has_shape(members(), items(), roots.shape[2]) &&
@@ -60,8 +52,8 @@ struct ChartDecode : ChartKernel {
                 unary_outside.has_shape(members(), spans(), unary) &&
                 unary_table.has_shape(members(), unary, unary),
             "the posteriors' tables disagree");
-    require(best.has_shape(spans(), 2, symbols() + 1) && choices.well_formed() &&
-                choices.size() == spans() * 2 * (symbols() + 1) && nodes.well_formed() &&
+    require(best.has_shape(spans(), 2, symbols() + 1) &&
+                choices.size() == spans() * 2 * (symbols() + 1) &&
                 nodes.size() == tokens() * kNodesPerWord && counts.has_shape(items()) &&
                 scores.has_shape(items()),
             "an output has the wrong shape");

@@ -4,7 +4,7 @@
 #include <bit>
 #include <vector>
 
-#include "grammar/forest.h"
+#include "grammar/forest/forest.h"
 
 namespace treeproj::grammar {
 
@@ -22,19 +22,14 @@ struct BuildForest : ForestTables<Int> {
   View<const Index, 1> offsets;     // [sentences + 1]
   View<bool, 2> tagged;             // [tokens, symbols]: set for each lexical rule in the forest
   Optional<Index, 1> edge_anchors;  // [edges]: left as it is for the lower rule of a chain
-
-  template <class Visit>
-  void fields(Visit& visit) {
-    ForestTables::fields(visit), TP_FIELD(steps), TP_FIELD(rules), TP_FIELD(lexical_components);
-    TP_FIELD(trees), TP_FIELD(anchors), TP_FIELD(offsets), TP_FIELD(tagged), TP_FIELD(edge_anchors);
-  }
+  TP_FIELDS_AFTER(ForestTables, steps, rules, lexical_components, trees, anchors, offsets, tagged,
+                  edge_anchors)
 
   Index items() const { return extents.size(); }
   Index symbols() const { return tagged.shape[1]; }
 
   void check() const {
-    ForestTables::check();
-    require(steps.well_formed() && rules.well_formed() && offsets.has_shape(items() + 1) &&
+    require(offsets.has_shape(items() + 1) &&
                 (!edge_anchors || edge_anchors.has_shape(edges.size())) && lexical_components > 0 &&
                 lexical_components <= kMaxComponents,
             "the tables disagree");

@@ -1,10 +1,9 @@
 // Gaussian mixtures in a forest. A production holds a weight a component, and a child slot reads
 // the inside function through the Gram matrix:
-//   value[c] = sum over splits of left[c] * right[c];   slot[s] = sum over c of value[c] table[c,
-//   s]
+//   value[c] = sum over splits of left[c] * right[c];   slot[s] = sum of value[c] * table[c, s]
 #pragma once
 
-#include "grammar/forest_pass.h"
+#include "grammar/forest/pass.h"
 
 namespace treeproj::grammar {
 
@@ -17,16 +16,12 @@ struct MixtureOverlap {
   // Component pruning drops those lighter than `cutoff` times their function's heaviest.
   float cutoff;
   View<const float, 1> row_weights;  // which the table has multiplied in
-
-  template <class Visit>
-  void fields(Visit& visit) {
-    TP_FIELD(table), TP_FIELD(panels), TP_FIELD(entries), TP_FIELD(cutoff), TP_FIELD(row_weights);
-  }
+  TP_FIELDS(table, panels, entries, cutoff, row_weights)
 
   Index scratch_bytes() const { return 0; }
 
   void check() const {
-    require(panels.well_formed() && panels.size() == entries.shape[1], "panels must be [symbols]");
+    require(panels.size() == entries.shape[1], "panels must be [symbols]");
     require(table.shape[0] <= INT32_MAX, "the overlap table is too large");
   }
 

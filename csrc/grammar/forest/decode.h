@@ -1,7 +1,7 @@
 // The tree of a forest with the greatest sum of edge scores: max-rule-product, on log posteriors.
 #pragma once
 
-#include "grammar/forest.h"
+#include "grammar/forest/forest.h"
 
 namespace treeproj::grammar {
 
@@ -14,21 +14,15 @@ struct ForestDecode : ForestTables<const Int> {
   Records<Node, Int> nodes;    // kNodesPerWord for each token
   View<Int, 1> counts;
   View<float, 1> scores;
-
-  template <class Visit>
-  void fields(Visit& visit) {
-    ForestTables::fields(visit), TP_FIELD(edge_scores), TP_FIELD(best), TP_FIELD(choices);
-    TP_FIELD(nodes), TP_FIELD(counts), TP_FIELD(scores);
-  }
+  TP_FIELDS_AFTER(ForestTables, edge_scores, best, choices, nodes, counts, scores)
 
   Index items() const { return extents.size(); }
   Index scratch_bytes() const { return sizeof(Int) * (kMaxWords + 1); }
 
   void check() const {
-    ForestTables::check();
     require(edge_scores.has_shape(edges.size()) && best.has_shape(columns.shape[0]) &&
-                choices.well_formed() && choices.size() == columns.shape[0] &&
-                nodes.well_formed() && counts.has_shape(items()) && scores.has_shape(items()),
+                choices.size() == columns.shape[0] && counts.has_shape(items()) &&
+                scores.has_shape(items()),
             "an output has the wrong shape");
   }
 

@@ -36,22 +36,15 @@ struct Prune : Kernel {
   View<Index, 1> anchors;
   View<Index, 1> counts;  // may exceed the capacity; the anchors past it are not written
   View<float, 1> log_inside;
-
-  template <class Visit>
-  void fields(Visit& visit) {
-    TP_FIELD(steps), TP_FIELD(step_weights), TP_FIELD(pairs), TP_FIELD(links);
-    TP_FIELD(link_weights), TP_FIELD(unary_links), TP_FIELD(lexical), TP_FIELD(span_scores);
-    TP_FIELD(tokens), TP_FIELD(capacities), TP_FIELD(longest), TP_FIELD(threshold);
-    TP_FIELD(anchors), TP_FIELD(counts), TP_FIELD(log_inside);
-  }
+  TP_FIELDS(steps, step_weights, pairs, links, link_weights, unary_links, lexical, span_scores,
+            tokens, capacities, longest, threshold, anchors, counts, log_inside)
 
   Index items() const { return counts.shape[0]; }
   Index symbols() const { return lexical.shape[1]; }
   Index scratch_bytes() const { return 4 * chart_floats(longest); }
 
   void check() const {
-    require(steps.well_formed() && pairs.well_formed() && links.well_formed() &&
-                step_weights.has_shape(steps.size()) && link_weights.has_shape(links.size()) &&
+    require(step_weights.has_shape(steps.size()) && link_weights.has_shape(links.size()) &&
                 within(0, unary_links, links.size()) && symbols() > 0,
             "the grammar's tables disagree");
     require(tokens.has_shape(items() + 1) && capacities.has_shape(items() + 1) &&

@@ -50,17 +50,7 @@ struct ForestTables : Kernel {
   Records<Production, T> productions;
   Records<Edge, T> edges;
   View<T, 1> columns;
-
-  template <class Visit>
-  void fields(Visit& visit) {
-    TP_FIELD(extents), TP_FIELD(cells), TP_FIELD(productions), TP_FIELD(edges), TP_FIELD(columns);
-  }
-
-  void check() const {
-    require(extents.well_formed() && cells.well_formed() && productions.well_formed() &&
-                edges.well_formed(),
-            "the forest's tables have the wrong shape");
-  }
+  TP_FIELDS(extents, cells, productions, edges, columns)
 
   TP_INLINE Forest forest(Index sentence) const {
     const Extent extent = extents[sentence];

@@ -3,7 +3,7 @@
 // `credit` passes the gradient of one row's entries, `outer`, to the table.
 #pragma once
 
-#include "grammar/lattice_pass.h"
+#include "grammar/lattice/pass.h"
 
 namespace treeproj::grammar {
 
@@ -18,12 +18,7 @@ struct MixtureChain : ChainTable {
 
   Int dimensions, lexical_components;
   bool spherical;  // every dimension has the same p
-
-  template <class Visit>
-  void fields(Visit& visit) {
-    ChainTable::fields(visit), TP_FIELD(dimensions), TP_FIELD(lexical_components),
-        TP_FIELD(spherical);
-  }
+  TP_FIELDS_AFTER(ChainTable, dimensions, lexical_components, spherical)
 
   void check() const {
     ChainTable::check();
