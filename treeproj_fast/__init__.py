@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from treeproj_fast.projection.projector import Projector as Projector
     from treeproj_fast.projection.projector import t_score as t_score
     from treeproj_fast.trees import Summary as Summary
+    from treeproj_fast.trees import Text as Text
     from treeproj_fast.trees import Tree as Tree
 
 _SUBMODULES = ["chart", "grammar", "kernels", "sweep", "trees"]
@@ -30,6 +31,7 @@ _HOMES = {
     "SentenceError": "models.tokens",
     "Stack": "models.stack",
     "Summary": "trees",
+    "Text": "trees",
     "Tree": "trees",
     "TreeProjection": "dropin",
     "UnsupportedModelError": "models.live",

@@ -13,10 +13,12 @@ from treeproj_fast.trees import (
     MAX_DEPTH,
     MAX_WORDS,
     ConlluSentence,
+    Text,
     Tree,
     read_conllu,
     read_sentences,
     read_trees,
+    source,
 )
 
 CAT = "(S (NP (DT the) (NN cat)) (VP (VBD sat)))"
@@ -65,6 +67,34 @@ def test_format_comes_from_the_suffix_or_the_caller(save, monkeypatch):
         read_sentences("-", format="xml")
     with pytest.raises(ValueError, match="not a whole gzip file"):
         read_sentences(save("cut.gz", gzip.compress(b"a b c")[:-6]))
+
+
+def test_a_line_end_or_a_character_may_straddle_two_reads(save, monkeypatch):
+    monkeypatch.setattr(source, "_CHUNK_BYTES", 3)
+    for encoding in ("utf-8", "utf-16"):
+        path = save("s.txt", "ab\r\n我们 c\r\r\nd".encode(encoding))
+        assert source.read_lines(path, encoding) == ["ab", "我们 c", "", "d"]
+    with pytest.raises(ValueError, match="line 4: not utf-8"):
+        source.read_lines(save("s.txt", b"a\nbb\nc\nd\xe9"))
+
+
+def test_unsegmented_text_is_pointed_out_once_or_read_by_characters(save):
+    path = save("s.txt", "我们 今天 去 。\n谢谢\n我们去Oslo。\n他们今天来\n")
+    with pytest.warns(UserWarning, match="s.txt, line 3: .*'characters'") as caught:
+        read_sentences(path)
+    assert len(caught) == 1
+    words = read_sentences(path, format="characters")[2].words
+    assert (words, words.text) == (("我", "们", "去", "Oslo", "。"), "我们去Oslo。")
+
+
+def test_conllu_is_read_as_it_was_written(save):
+    rows = ["1 It _", "2-3 isn't _", "2 is _", "3 n't _", "3.1 x _", "4-5 du A=b|SpaceAfter=No"]
+    rows += ["4 de _", "5 le _", "6 . SpaceAfter=No", "", "1 a _", "2 b SpaceAfter=No"]
+    lines = [row and ("{}\t{}" + "\t_" * 7 + "\t{}").format(*row.split()) for row in rows]
+    written, spaced = (s.words for s in read_sentences(save("s.conllu", "\n".join(lines))))
+    offsets = [(0, 2), (3, 5), (5, 8), (9, 11), (9, 11), (11, 12)]
+    assert written == Text("It isn't du.", offsets, ["It", "is", "n't", "de", "le", "."])
+    assert type(spaced) is tuple
 
 
 def test_another_encoding_is_named_and_can_be_read(save):

@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import warnings
 
 import typer
 
@@ -47,13 +48,19 @@ def _describe(error: Exception) -> str:
     return " ".join(str(error).splitlines())
 
 
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"treeproj: warning: {message}", file=sys.stderr)
+
+
 def main() -> None:
     """Run a command. A fault of the input or the installation is one line on stderr."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # what the readers expect, whatever the locale
     try:
         try:
-            app(prog_name="treeproj")
+            with warnings.catch_warnings():
+                warnings.showwarning = _show_warning
+                app(prog_name="treeproj")
         finally:
             sys.stdout.flush()
     except BrokenPipeError:

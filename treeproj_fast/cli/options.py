@@ -20,7 +20,8 @@ InputFile = Annotated[
 ]
 Encoding = Annotated[str, typer.Option("--encoding", help="Encoding of the input files.")]
 Format = Annotated[
-    str | None, typer.Option("--format", help="text, trees or conllu. Default: by suffix.")
+    str | None,
+    typer.Option("--format", help="text, trees, conllu or characters. Default: by suffix."),
 ]
 SkipLong = Annotated[
     bool,

@@ -29,6 +29,7 @@ from treeproj_fast.trees.reading import (
 from treeproj_fast.trees.source import located, read_lines
 from treeproj_fast.trees.statistics import Bootstrap, Difference, Estimate, mean_terms
 from treeproj_fast.trees.summary import Summary
+from treeproj_fast.trees.text import Text
 from treeproj_fast.trees.tree import Tree
 from treeproj_fast.trees.words import plain_words
 
@@ -51,6 +52,7 @@ __all__ = [
     "Reference",
     "Sentence",
     "Summary",
+    "Text",
     "Tree",
     "baseline",
     "baseline_counts",

@@ -1,10 +1,12 @@
 """CoNLL-U sentences that keep their lines, so that one column can change and nothing else."""
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from treeproj_fast.trees.source import Source, located, read_lines
+from treeproj_fast.trees.text import Slice, Text
 
 COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 _RANGE_OR_EMPTY_NODE = re.compile(r"\d+[-.]\d+")
@@ -34,6 +36,29 @@ class ConlluSentence:
     def words(self) -> tuple[str, ...]:
         return self.column("form")
 
+    @property
+    def text(self) -> Text:
+        """The words as written: with multiword tokens, and with no space at ``SpaceAfter=No``."""
+        words, offsets, text = self.words, list[Slice](), ""
+        for line in self.lines:
+            if not line.strip() or line.startswith("#"):
+                continue
+            number, form, *_, misc = line.rstrip().split("\t")
+            first, _, last = number.strip().partition("-")
+            if first != str(len(offsets) + 1):  # an empty node, or inside a multiword token
+                continue
+            parts = words[len(offsets) : int(last or first)]
+            if not parts or not form:
+                continue
+            if "".join(parts) == form:
+                offsets += itertools.pairwise(
+                    itertools.accumulate(map(len, parts), initial=len(text))
+                )
+            else:
+                offsets += [(len(text), len(text) + len(form))] * len(parts)
+            text += form if "SpaceAfter=No" in misc.split("|") else form + " "
+        return Text(text[: offsets[-1][1] if offsets else 0], offsets, words)
+
     def column(self, name: str) -> tuple[str, ...]:
         """One column's value for each word."""
         index = _column_index(name)
@@ -59,27 +84,31 @@ class ConlluSentence:
 def read_conllu(path: Source, encoding: str = "utf-8") -> list[ConlluSentence]:
     """The sentences of a CoNLL-U file. Their words are the lines with a whole-number ID."""
     lines = read_lines(path, encoding)
-    if lines and lines[-1].strip():
-        lines.append("")
-    sentences: list[ConlluSentence] = []
-    start = 0
+    sentences = list(parse_conllu(lines, path))
+    if sentences:
+        if lines[-1].strip():
+            lines.append("")
+        last, after = sentences[-1], lines[sum(len(each.lines) for each in sentences) :]
+        sentences[-1] = ConlluSentence((*last.lines, *after), last.word_rows, last.line)
+    return sentences
+
+
+def parse_conllu(lines: Iterable[str], path: Source) -> Iterator[ConlluSentence]:
+    """Each sentence, as soon as the blank line after it is read."""
+    block: list[str] = []
     rows: list[int] = []
-    for index, line in enumerate(lines):
+    for number, line in enumerate(itertools.chain(lines, [""]), 1):
+        block.append(line)
         if not line.strip():
             if rows:
-                block = tuple(lines[start : index + 1])
-                sentences.append(ConlluSentence(block, tuple(rows), start + rows[0] + 1))
-                start, rows = index + 1, []
+                yield ConlluSentence(tuple(block), tuple(rows), number - len(block) + rows[0] + 1)
+                block, rows = [], []
         elif not line.startswith("#"):
             try:
                 if _is_word(line, len(rows) + 1):
-                    rows.append(index - start)
+                    rows.append(len(block) - 1)
             except ValueError as error:
-                raise ValueError(located(path, index + 1, str(error))) from None
-    if sentences:
-        last = sentences[-1]
-        sentences[-1] = ConlluSentence((*last.lines, *lines[start:]), last.word_rows, last.line)
-    return sentences
+                raise ValueError(located(path, number, str(error))) from None
 
 
 def _is_word(line: str, expected_id: int) -> bool:

@@ -1,24 +1,28 @@
 """Sentences and trees from files, within the limits on length and depth."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePath
 from typing import NamedTuple
 
 from treeproj_fast.trees.bracketed import parse_trees
-from treeproj_fast.trees.conllu import read_conllu
-from treeproj_fast.trees.source import Source, located, read_lines
+from treeproj_fast.trees.conllu import parse_conllu
+from treeproj_fast.trees.source import Source, iter_lines, located
+from treeproj_fast.trees.text import Text, looks_unsegmented
 from treeproj_fast.trees.tree import Tree
 from treeproj_fast.trees.words import unescape
 
 MAX_WORDS = 512
 MAX_DEPTH = 1024
 
-FORMATS = ("text", "trees", "conllu")
 _FORMAT_OF_SUFFIX = {".mrg": "trees", ".trees": "trees", ".ptb": "trees", ".conllu": "conllu"}
 
 
 class Sentence(NamedTuple):
-    """A sentence, the line (from 1) on which it starts, and its tree if the file gave one."""
+    """A sentence, the line (from 1) on which it starts, and its tree if the file gave one.
+
+    ``words`` is a ``Text`` where the file spaces them otherwise than one apart.
+    """
 
     words: tuple[str, ...]
     line: int
@@ -99,15 +103,44 @@ def tree_sentences(lines: Iterable[str], path: Source) -> Iterator[Sentence]:
         yield Sentence(tree.words, number, tree)
 
 
-def iter_sentences(path: Source, encoding: str, format: str | None) -> Iterator[Sentence]:
-    """One sentence at a time, whatever its length."""
-    format = file_format(path, format)
-    if format == "conllu":
-        for sentence in read_conllu(path, encoding):
-            yield Sentence(sentence.words, sentence.line)
-    elif format == "trees":
-        yield from tree_sentences(read_lines(path, encoding), path)
-    else:
-        for number, line in enumerate(read_lines(path, encoding), 1):
-            if words := unescape(line).split():
-                yield Sentence(tuple(words), number)
+def iter_sentences(
+    path: Source, encoding: str, format: str | None, before_wait: Callable[[], object] | None = None
+) -> Iterator[Sentence]:
+    """One sentence at a time, whatever its length. ``before_wait`` is as for ``iter_lines``."""
+    parse = _PARSERS[file_format(path, format)]
+    return parse(iter_lines(path, encoding, before_wait), path)
+
+
+def _conllu_sentences(lines: Iterable[str], path: Source) -> Iterator[Sentence]:
+    for sentence in parse_conllu(lines, path):
+        text = sentence.text
+        yield Sentence(text.words if text.text == " ".join(text) else text, sentence.line)
+
+
+def _text_sentences(lines: Iterable[str], path: Source) -> Iterator[Sentence]:
+    warned = False
+    for number, line in enumerate(lines, 1):
+        if words := unescape(line).split():
+            if not warned and looks_unsegmented(words):
+                warned = True
+                advice = (
+                    "this line seems to lack spaces between its words, and only white space splits "
+                    "it; segment it, or make each character a word with the format 'characters'"
+                )
+                warnings.warn(located(path, number, advice), stacklevel=2)
+            yield Sentence(tuple(words), number)
+
+
+def _character_sentences(lines: Iterable[str], path: Source) -> Iterator[Sentence]:
+    for number, line in enumerate(lines, 1):
+        if text := Text.from_characters(" ".join(unescape(line).split())):
+            yield Sentence(text, number)
+
+
+_PARSERS = {
+    "text": _text_sentences,
+    "trees": tree_sentences,
+    "conllu": _conllu_sentences,
+    "characters": _character_sentences,
+}
+FORMATS = tuple(_PARSERS)
