@@ -69,6 +69,5 @@ def test_a_bad_sentence_is_named_before_any_output(run):
     code, out, err = run(long, "--skip-long")
     assert (code or 0, out) == (0, "(X a b)\n(X c d)\n")
     assert "skipped input.txt, line 3" in err
-    assert "line 2: the word '\\u200b' yields no token" in run("a b\na \u200b b\n")[0]
     assert "decoder must be one of" in run(TEXT, "--decoder", "best")[0]
     assert "threshold must be from 0 to 3" in run(TEXT, "--threshold", "4")[0]

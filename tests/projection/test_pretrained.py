@@ -1,5 +1,8 @@
 """Real models and tokenizers. Skipped where the hub cannot be reached and nothing is cached."""
 
+import copy
+from itertools import pairwise
+
 import pytest
 
 import treeproj_fast as tp
@@ -56,12 +59,45 @@ def test_words_never_become_control_tokens(tokenizer):
     assert controls.isdisjoint(tokens.ids[tokens.bounds[0] : tokens.bounds[-1]])
 
 
-def test_a_zero_width_word_has_tokens_or_is_named(tokenizer):
-    (tokens,) = tokenize(tokenizer, [["a", "\u200b", "b"]])
-    if isinstance(tokens, tp.SentenceError):
-        assert r"the word '\u200b' yields no token" in str(tokens)
-    else:
-        assert tokenizer.decode(pieces(tokens)[2]).strip() == "b"
+@pytest.mark.parametrize("word", ["\u200b", "\ufe0f", "\u00ad", "\ufffd"])
+def test_a_word_that_yields_no_token_gets_the_unknown_token(tokenizer, word):
+    among, alone = tokenize(tokenizer, [[word, "a", word, word, "b", word], [word]])
+    assert not among.groups
+    assert [tokenizer.decode(pieces(among)[at]).strip() for at in (1, 4)] == ["a", "b"]
+    if not tokenizer.encode(word, add_special_tokens=False):
+        unknown = [tokenizer.unk_token_id]
+        assert [pieces(among)[at] for at in (0, 2, 3, 5)] == [unknown] * 4
+        assert list(alone.ids) == tokenizer.encode(tokenizer.unk_token)
+
+
+@pytest.mark.parametrize("context", ["He said:", "He said: ", "He said:\n"])
+@pytest.mark.parametrize("text", ["owls hunt", "12 é"])
+def test_a_context_is_tokenised_with_the_sentence(tokenizer, context, text):
+    (tokens,) = tokenize(tokenizer, [text], context)
+    assert list(tokens.ids) == tokenizer.encode(context + " " * context.endswith(":") + text)
+    assert [tokenizer.decode(own).strip() for own in pieces(tokens)] == text.split()
+    before = tokens.ids[tokens.bounds[0] - tokens.context_tokens : tokens.bounds[0]]
+    assert "".join(tokenizer.decode(before).split()) == "Hesaid:"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        tp.Text("It isn't.", [(0, 2), (3, 5), (5, 8), (8, 9)]),
+        tp.Text.from_characters("我们今天去 Oslo。"),
+    ],
+)
+def test_a_text_is_read_as_written_and_no_token_is_cut(tokenizer, text):
+    (tokens,) = tokenize(tokenizer, [text])
+    encoding = tokenizer(text.text, return_offsets_mapping=True)
+    assert (list(tokens.ids), tokens.words) == (encoding["input_ids"], tuple(text))
+    covered = [
+        {w for w, (a, b) in enumerate(text.offsets) if a < end and start < b}
+        for start, end in encoding["offset_mapping"]
+    ]
+    for (first, last), (start, end) in zip(tokens.leaves, pairwise(tokens.bounds), strict=True):
+        assert set().union(*covered[start:end]) == set(range(first, last + 1))
+        assert all(any({w, w + 1} <= words for words in covered) for w in range(first, last))
 
 
 def test_treebank_tokens_reach_the_tokenizer_as_characters(tokenizer):
@@ -83,7 +119,7 @@ def test_treebank_tokens_reach_the_tokenizer_as_characters(tokenizer):
 )
 def test_charts_equal_the_definition(name, route):
     projector = from_hub(tp.Projector.from_pretrained, name)
-    model = projector.model.encoder if "t5" in name else projector.model
+    model = copy.deepcopy(projector.model.encoder if "t5" in name else projector.model).float()
     sentences = ["The old man sold 3.5 boats ."]
     threshold = projector.depth // 2
     tiny.assert_charts_equal_definition(

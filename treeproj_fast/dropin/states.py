@@ -11,7 +11,7 @@ from tqdm import tqdm
 from treeproj_fast.models.definition import masked_states
 from treeproj_fast.models.examining import examine
 from treeproj_fast.models.live import LiveModel
-from treeproj_fast.models.tokens import Tokenized, require_tokens, tokenize
+from treeproj_fast.models.tokens import Tokenized, require_word_tokens, tokenize
 from treeproj_fast.models.tracing import first_call
 from treeproj_fast.projection.options import resolve_settings
 from treeproj_fast.projection.plan import Group
@@ -25,7 +25,7 @@ type PreTokenized = tuple[Sequence[Sequence[int]], Sequence[WordRanges]]
 
 
 def aligned(tokenizer: Any, texts: Sequence[str]) -> list[Tokenized]:
-    return require_tokens(tokenize(tokenizer, texts))
+    return require_word_tokens(tokenize(tokenizer, texts))
 
 
 def get_pre_tokenized_info(tokenizer: Any, input_str: str) -> tuple[list[int], WordRanges]:

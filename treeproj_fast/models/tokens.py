@@ -1,28 +1,72 @@
 """Tokenising sentences as running text, and finding each word's tokens."""
 
-import itertools
-import threading
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from treeproj_fast.trees import MAX_WORDS, Tree, plain_words
-
-# A call sets options on a fast tokenizer, which fails while another thread is using it.
-_CONFIGURING = threading.Lock()
+from treeproj_fast.models.alignment import (
+    Alignment,
+    ByOffsets,
+    ByRetokenising,
+    UnalignedError,
+    is_hugging_face,
+)
+from treeproj_fast.models.passages import Chat, passage
+from treeproj_fast.trees import MAX_WORDS, Text, Tree, plain_words
+from treeproj_fast.trees.spans import Span
+from treeproj_fast.trees.text import looks_unsegmented
 
 
 class Tokenized(NamedTuple):
-    """Word ``w`` owns ``ids[bounds[w]:bounds[w + 1]]``; the ids on either side are special."""
+    """Leaf ``k`` owns ``ids[bounds[k]:bounds[k + 1]]``; the ids on either side are special.
+
+    A leaf is a word, or one of the ``groups``: a span of words that tokens join.
+    """
 
     words: tuple[str, ...]
     ids: tuple[int, ...]
     bounds: tuple[int, ...]
+    groups: tuple[Span, ...] = ()
+    context_tokens: int = 0
+    """How many of the ids before the sentence are text, not the tokenizer's or the template's."""
+
+    @property
+    def leaves(self) -> list[Span]:
+        """Each leaf's span of words."""
+        inner = {word for first, last in self.groups for word in range(first + 1, last + 1)}
+        starts = [word for word in range(len(self.words) + 1) if word not in inner]
+        return [(start, after - 1) for start, after in pairwise(starts)]
 
     def with_prefix(self, token: int) -> "Tokenized":
-        return Tokenized(self.words, (token, *self.ids), tuple(b + 1 for b in self.bounds))
+        words, ids, bounds, *rest = self
+        return Tokenized(words, (token, *ids), tuple([at + 1 for at in bounds]), *rest)
+
+    def with_bos(self, token: int) -> "Tokenized":
+        """With ``token`` in front, unless the tokenizer or the template put something there."""
+        return self.with_prefix(token) if self.bounds[0] == self.context_tokens else self
+
+    def tree(self, spans: Iterable[Span]) -> Tree:
+        """The tree over the words, from pre-order spans of leaves. A group is one flat node."""
+        if self.groups:
+            leaves = self.leaves
+            spans = [*((leaves[i][0], leaves[j][1]) for i, j in spans), *self.groups]
+            spans = sorted(spans, key=lambda span: (span[0], -span[1]))
+        return Tree.from_spans(self.words, spans)
+
+    def leaf_spans(self, spans: Iterable[Span]) -> list[Span | None]:
+        """Spans of words as spans of leaves, or None for one that cuts a group or is no span."""
+        firsts, lasts = ({word: k for k, word in enumerate(ends)} for ends in zip(*self.leaves))
+        return [
+            (firsts[i], lasts[j]) if i in firsts and j in lasts and i <= j else None
+            for i, j in spans
+        ]
 
 
-SentenceLike = str | Sequence[str] | Tree | Tokenized
+type SentenceLike = str | Sequence[str] | Text | Tree | Tokenized
+type Context = str | Sequence[str | None] | None
+"""One for all sentences, or one for each."""
 
 
 class SentenceError(ValueError):
@@ -41,19 +85,23 @@ class TooLongError(SentenceError):
     """The sentence is past the package's limit on words, or the model's on tokens."""
 
 
-class _UnalignedError(Exception):
-    pass
-
-
-def tokenize(tokenizer: Any, sentences: Sequence[SentenceLike]) -> list[Tokenized | SentenceError]:
+def tokenize(
+    tokenizer: Any, sentences: Sequence[SentenceLike], context: Context = None, chat: bool = False
+) -> list[Tokenized | SentenceError]:
     """Each sentence's tokens, or what is wrong with it.
 
     The words of a ``Tree`` reach the tokenizer as the characters that they stand for.
     """
+    contexts = _contexts(context, len(sentences))
     results: dict[int, Tokenized | SentenceError] = {}
-    pending: list[tuple[int, tuple[str, ...], Sequence[str]]] = []
-    for index, sentence in enumerate(sentences):
+    pending: dict[int, tuple[str, ...]] = {}
+    spelled: list[tuple[Sequence[str], str]] = []
+    for index, (sentence, before) in enumerate(zip(sentences, contexts)):
         if isinstance(sentence, Tokenized):
+            if before or chat:
+                raise ValueError(
+                    f"sentence {index} is tokenised already; give context and chat to tokenize"
+                )
             results[index] = sentence
             continue
         words = _words_of(sentence, index)
@@ -65,20 +113,22 @@ def tokenize(tokenizer: Any, sentences: Sequence[SentenceLike]) -> list[Tokenize
             reason = f"it has {len(words)} words, and the limit is {MAX_WORDS}"
             results[index] = TooLongError(index, words, reason)
         else:
-            spell_out = isinstance(sentence, Tree) and _is_hugging_face(tokenizer)
-            pending.append((index, words, plain_words(words) if spell_out else words))
+            pending[index] = words
+            spell_out = isinstance(sentence, Tree) and is_hugging_face(tokenizer)
+            spelled.append((plain_words(words) if spell_out else words, before))
+    _warn_if_unsegmented(
+        {i: words for i, words in pending.items() if isinstance(sentences[i], str)}
+    )
 
-    aligner = _ByOffsets if getattr(tokenizer, "is_fast", False) else _ByRetokenising
-    align = aligner(tokenizer, [spelled for _, _, spelled in pending])
-    for position, (index, words, _) in enumerate(pending):
-        try:
-            ids, bounds = align(position)
-            if len(set(bounds)) < len(bounds):
-                word = next(w for w, a, b in zip(words, bounds, bounds[1:]) if a == b)
-                raise _UnalignedError(f"the word {word!r} yields no token")
-            results[index] = Tokenized(words, tuple(ids), tuple(bounds))
-        except _UnalignedError as error:
-            results[index] = SentenceError(index, words, str(error))
+    unknown = getattr(tokenizer, "unk_token_id", None)
+    for (index, words), found in zip(pending.items(), _aligned(tokenizer, spelled, chat)):
+        if isinstance(found, UnalignedError):
+            results[index] = SentenceError(index, words, str(found))
+        elif unknown is None and found.ends[-1] == found.start:
+            reason = "it yields no token, and the tokenizer has no unknown token"
+            results[index] = SentenceError(index, words, reason)
+        else:
+            results[index] = _in_leaves(words, found, unknown)
     return [results[index] for index in range(len(sentences))]
 
 
@@ -90,108 +140,92 @@ def require_tokens(sentences: Sequence[Tokenized | SentenceError]) -> list[Token
     return cast(list[Tokenized], list(sentences))
 
 
+def require_word_tokens(sentences: Sequence[Tokenized | SentenceError]) -> list[Tokenized]:
+    """``require_tokens``, for callers that need each word to be a leaf."""
+    tokens = require_tokens(sentences)
+    for index, sentence in enumerate(tokens):
+        for first, last in sentence.groups:
+            joined = " and ".join(map(repr, sentence.words[first : last + 1]))
+            raise SentenceError(index, sentence.words, f"one token covers {joined}")
+    return tokens
+
+
+def _contexts(context: Context, count: int) -> list[str]:
+    if context is None or isinstance(context, str):
+        return [context or ""] * count
+    if not isinstance(context, Sequence) or not all(isinstance(c, str | None) for c in context):
+        raise TypeError(f"context must be a string, or a list with one a sentence: {context!r}")
+    if len(context) != count:
+        raise ValueError(f"{len(context)} contexts for {count} sentences")
+    return [each or "" for each in context]
+
+
 def _words_of(sentence: str | Sequence[str] | Tree, index: int) -> tuple[str, ...]:
     if isinstance(sentence, str):
         return tuple(sentence.split())
     if isinstance(sentence, Tree):
         return sentence.words
     if isinstance(sentence, Sequence) and all(isinstance(word, str) for word in sentence):
-        return tuple(sentence)
-    raise TypeError(f"sentence {index} must be a string, a list of words or a Tree: {sentence!r}")
+        return sentence if isinstance(sentence, Text) else tuple(sentence)
+    raise TypeError(
+        f"sentence {index} must be a string, a list of words, a Text or a Tree: {sentence!r}"
+    )
 
 
-def _is_hugging_face(tokenizer: Any) -> bool:
-    return hasattr(tokenizer, "all_special_ids")
-
-
-class _ByOffsets:
-    """For Hugging Face's fast tokenizers, which report the characters behind each token."""
-
-    def __init__(self, tokenizer: Any, sentences: list[Sequence[str]]) -> None:
-        self._tokenizer, self._sentences = tokenizer, sentences
-        self._controls = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
-        texts = [" ".join(words) for words in sentences]
-        self._encodings = self._encode(texts) if texts else []
-
-    def _encode(self, texts: list[str]) -> list[Any]:
-        with _CONFIGURING:
-            return self._tokenizer(
-                texts,
-                split_special_tokens=True,
-                return_attention_mask=False,
-                return_token_type_ids=False,
-                verbose=False,
-            ).encodings
-
-    def __call__(self, position: int) -> tuple[list[int], list[int]]:
-        words, encoding = self._sentences[position], self._encodings[position]
-        ends = [end - 1 for end in itertools.accumulate(len(word) + 1 for word in words)]
-        ids: list[int] = []
-        counts = [0] * len(words)
-        prefix = word = 0
-        for token, (start, end), part in zip(encoding.ids, encoding.offsets, encoding.sequence_ids):
-            if part is None:
-                ids.append(token)
-                prefix += not any(counts)
-                continue
-            # A token that starts at the space after a word belongs to the next word.
-            while word < len(words) - 1 and start >= ends[word]:
-                word += 1
-            if end > ends[word] + 1:
-                raise _UnalignedError(f"one token covers {words[word]!r} and {words[word + 1]!r}")
-            pieces = self._as_text(token) if token in self._controls else (token,)
-            ids += pieces
-            counts[word] += len(pieces)
-        return ids, list(itertools.accumulate(counts, initial=prefix))
-
-    def _as_text(self, token: int) -> tuple[int, ...]:
-        """SentencePiece vocabularies hold ``</s>`` as an ordinary piece too; spell it out."""
-        characters = list(self._tokenizer.convert_ids_to_tokens(token))
-        return tuple(self._tokenizer.convert_tokens_to_ids(characters))
-
-
-class _ByRetokenising:
-    """For plain functions and slow tokenizers: the tokens are matched against each word's own."""
-
-    def __init__(self, tokenizer: Any, sentences: list[Sequence[str]]) -> None:
-        self._tokenizer, self._sentences = tokenizer, sentences
-        self._words: dict[str, list[int]] = {}
-
-    def _encode(self, text: str, special: bool) -> list[int]:
-        if _is_hugging_face(self._tokenizer):
-            return self._tokenizer.encode(
-                text, add_special_tokens=special, split_special_tokens=True
+def _warn_if_unsegmented(sentences: dict[int, tuple[str, ...]]) -> None:
+    for index, words in sentences.items():
+        if looks_unsegmented(words):
+            reason = (
+                "it seems to lack spaces between its words, and only white space splits a string; "
+                "give a list of words, a Text with their offsets, or Text.from_characters(text)"
             )
+            package = str(Path(__file__).parents[1])
+            message = str(SentenceError(index, words, reason))
+            warnings.warn(message, stacklevel=2, skip_file_prefixes=(package,))
+            return
+
+
+def _aligned(
+    tokenizer: Any, sentences: list[tuple[Sequence[str], str]], chat: bool
+) -> Iterator[Alignment | UnalignedError]:
+    template = Chat(tokenizer) if chat else None
+    if getattr(tokenizer, "is_fast", False):
+        write = template.passage if template else passage
+        yield from ByOffsets(tokenizer, template).align(write(*given) for given in sentences)
+        return
+    aligner = ByRetokenising(tokenizer)
+    for words, context in sentences:
         try:
-            ids = (
-                self._tokenizer(text)
-                if special
-                else self._tokenizer(text, add_special_tokens=False)
-            )
-        except KeyError as error:
-            raise _UnalignedError(f"the tokenizer does not know {error}") from error
-        return [int(token) for token in (ids["input_ids"] if hasattr(ids, "keys") else ids)]
+            try:
+                yield aligner.align(passage(words, context))
+            except UnalignedError:
+                # A vocabulary of whole words knows "dog" and ".", but not "dog.".
+                yield aligner.align(passage(tuple(words), context))
+        except UnalignedError as error:
+            yield error
 
-    def _word(self, word: str) -> list[int]:
-        if word not in self._words:
-            self._words[word] = self._encode(word, special=False)
-        return self._words[word]
 
-    def __call__(self, position: int) -> tuple[list[int], list[int]]:
-        words = self._sentences[position]
-        text = " ".join(words)
-        ids, body = self._encode(text, special=True), self._encode(text, special=False)
-        starts = range(len(ids) - len(body) + 1)
-        prefix = next((i for i in starts if ids[i : i + len(body)] == body), None)
-        if prefix is None:
-            raise _UnalignedError("its tokens change when the special tokens are added")
-        pieces = [self._word(word) for word in words]
-        if list(itertools.chain(*pieces)) == body:
-            return ids, list(itertools.accumulate(map(len, pieces), initial=prefix))
-        bounds = [prefix]
-        for count, word in enumerate(words, 1):  # a word's tokens depend on the space before it
-            opening = self._encode(" ".join(words[:count]), special=False)
-            if opening != body[: len(opening)]:
-                raise _UnalignedError(f"the tokens of {word!r} depend on the words after it")
-            bounds.append(prefix + len(opening))
-        return ids, bounds
+def _in_leaves(words: tuple[str, ...], found: Alignment, unknown: int | None) -> Tokenized:
+    """A word with no token gets the unknown token or, if there is none, joins its neighbour."""
+    ids, bounds, leaves = found.ids, [found.start], list[Span]()
+    context_tokens = found.start - found.opening
+    if len({found.start, *found.ends} - {None}) > len(words):  # each has tokens of its own
+        return Tokenized(words, tuple(ids), (found.start, *found.ends), (), context_tokens)
+    first = inserted = 0
+    for word, end in enumerate(found.ends):
+        if end is None:
+            continue
+        if end + inserted == bounds[-1]:
+            if unknown is not None:
+                ids.insert(bounds[-1], unknown)
+                inserted += 1
+            elif leaves:
+                first, _ = leaves.pop()
+                bounds.pop()
+            else:
+                continue
+        leaves.append((first, word))
+        bounds.append(end + inserted)
+        first = word + 1
+    groups = tuple([(i, j) for i, j in leaves if j > i])
+    return Tokenized(words, tuple(ids), tuple(bounds), groups, context_tokens)

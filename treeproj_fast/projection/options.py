@@ -1,9 +1,15 @@
 """The choices that define a projection, and their checks. Imports no torch."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+type Distance = str | Callable[[Tensor, Tensor], Tensor]
+"""A name, or a function from ``[spans, d]`` contextual and context-free vectors to ``[spans]``."""
 
 CHOICES = {
     "distance": ("cosine", "euclidean"),
@@ -20,15 +26,17 @@ def require_choice(option: str, value: Any) -> None:
 
 @dataclass(frozen=True)
 class Options:
-    distance: str = "cosine"
+    distance: Distance = "cosine"
     decoder: str = "greedy"
     score: str = "split"
     seed: int = 0
 
     def __post_init__(self) -> None:
-        for option in ("distance", "decoder", "score"):
+        if not callable(self.distance):
+            require_choice("distance", self.distance)
+        for option in ("decoder", "score"):
             require_choice(option, getattr(self, option))
-        _whole("seed", self.seed)
+        require_whole("seed", self.seed)
 
 
 class Setting(NamedTuple):
@@ -40,8 +48,10 @@ def resolve_settings(
     depth: int, thresholds: Iterable[int | None], layers: Iterable[int]
 ) -> list[Setting]:
     """Each threshold (None is half the depth) with each layer that it affects."""
-    firsts = [depth // 2 if value is None else _whole("threshold", value) for value in thresholds]
-    read = [_whole("layer", value) for value in layers]
+    firsts = [
+        depth // 2 if value is None else require_whole("threshold", value) for value in thresholds
+    ]
+    read = [require_whole("layer", value) for value in layers]
     if not firsts or not read:
         raise ValueError("at least one threshold and one layer are needed")
     model = f"the model has {depth} blocks"
@@ -59,7 +69,7 @@ def resolve_settings(
     return list(dict.fromkeys(pairs))
 
 
-def _whole(name: str, value: Any) -> int:
+def require_whole(name: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise ValueError(f"{name} must be a whole number, not {value!r}")
     return operator.index(value)

@@ -17,6 +17,7 @@ from treeproj_fast.models.live import LiveModel, NotFiniteError, UnsupportedMode
 from treeproj_fast.models.loading import load_pretrained
 from treeproj_fast.models.paper import PaperEncoder
 from treeproj_fast.models.tokens import (
+    Context,
     SentenceError,
     SentenceLike,
     Tokenized,
@@ -26,21 +27,31 @@ from treeproj_fast.models.tokens import (
 )
 from treeproj_fast.projection.budget import Budget
 from treeproj_fast.projection.engine import Engine, Outcome, Progress, Request
-from treeproj_fast.projection.options import Options, Setting, require_choice, resolve_settings
+from treeproj_fast.projection.options import (
+    Distance,
+    Options,
+    Setting,
+    require_choice,
+    resolve_settings,
+)
 from treeproj_fast.projection.routes import ModelChangedError, Opened, Route, open_route
 from treeproj_fast.projection.vectors import checked_spans, span_vectors
 from treeproj_fast.projection.witness import probe_for
 from treeproj_fast.trees import Tree, bracket_score
+from treeproj_fast.trees.spans import Span
 
 
 class Projection(NamedTuple):
     words: tuple[str, ...]
+    """A ``Text`` if the sentence was one."""
     tree: Tree
     score: float
     score_kind: str
-    """Which of the three scores this is: they are different quantities."""
+    """Which of the scores this is: they are different quantities."""
     threshold: int
     layer: int
+    groups: tuple[Span, ...] = ()
+    """Spans of words that a token joins. Each is a flat node of the tree, and no split cuts it."""
 
 
 class Tuning(NamedTuple):
@@ -64,7 +75,9 @@ class Projector:
     and close splits are decided again in float32. ``memory_budget`` is in bytes, beyond the model.
     ``add_bos`` puts a causal model's BOS in front when its tokenizer adds none.
 
-    Sentences are strings (split on white space), lists of words, or trees.
+    Sentences are strings (split on white space), lists of words, ``Text`` or trees. ``context`` is
+    the text before them: one string, or one for each. With ``chat`` a sentence is the user's turn
+    in the tokenizer's chat template, and the context is the system turn.
     """
 
     def __init__(
@@ -137,13 +150,28 @@ class Projector:
         threshold: int | None = None,
         *,
         layer: int = -1,
-        distance: str = "cosine",
+        distance: Distance = "cosine",
+        context: Context = None,
+        chat: bool = False,
         progress: Progress | None = None,
     ) -> list[Tensor]:
-        """An ``[n, n]`` tensor a sentence: ``[i, j]`` is the SCI of words i to j, 0 for j < i."""
+        """An ``[n, n]`` tensor a sentence: ``[i, j]`` is the SCI of words i to j, 0 for j < i.
+
+        Where a token joins words in a group, a span inside the group has the group's SCI, and one
+        that crosses its edge is infinite.
+        """
         options = Options(distance)
-        _, found = self.compute(sentences, [threshold], [layer], options, progress, chart=True)
-        return [outcome.chart for (outcome,) in zip(*found.values())]
+        tokens, found = self.compute(
+            sentences,
+            [threshold],
+            [layer],
+            options,
+            progress,
+            context=context,
+            chat=chat,
+            chart=True,
+        )
+        return list(map(_chart, tokens, *found.values()))
 
     def parse(
         self,
@@ -151,13 +179,24 @@ class Projector:
         threshold: int | None = None,
         *,
         layer: int = -1,
-        distance: str = "cosine",
+        distance: Distance = "cosine",
         decoder: str = "greedy",
+        context: Context = None,
+        chat: bool = False,
         progress: Progress | None = None,
     ) -> list[Tree]:
         """The trees alone, which take the fewest spans to find."""
         options = Options(distance, decoder)
-        tokens, found = self.compute(sentences, [threshold], [layer], options, progress, tree=True)
+        tokens, found = self.compute(
+            sentences,
+            [threshold],
+            [layer],
+            options,
+            progress,
+            context=context,
+            chat=chat,
+            tree=True,
+        )
         return list(map(_tree, tokens, *found.values()))
 
     def project(
@@ -166,15 +205,18 @@ class Projector:
         threshold: int | None = None,
         *,
         layer: int = -1,
-        distance: str = "cosine",
+        distance: Distance = "cosine",
         decoder: str = "greedy",
         score: str = "split",
         seed: int = 0,
+        context: Context = None,
+        chat: bool = False,
         progress: Progress | None = None,
     ) -> list[Projection]:
         """Each sentence's tree and score. ``seed`` is for ``score="sampled"``."""
         options: dict[str, Any] = {"distance": distance, "decoder": decoder, "score": score}
-        found = self.grid(sentences, [threshold], [layer], seed=seed, progress=progress, **options)
+        options |= {"seed": seed, "context": context, "chat": chat}
+        found = self.grid(sentences, [threshold], [layer], progress=progress, **options)
         return next(iter(found.values()))
 
     def grid(
@@ -183,6 +225,8 @@ class Projector:
         thresholds: Iterable[int | None],
         layers: Iterable[int] = (-1,),
         *,
+        context: Context = None,
+        chat: bool = False,
         progress: Progress | None = None,
         **options: Any,
     ) -> dict[Setting, list[Projection]]:
@@ -192,14 +236,22 @@ class Projector:
         """
         chosen = Options(**options)
         tokens, found = self.compute(
-            sentences, thresholds, layers, chosen, progress, tree=True, score=True
+            sentences,
+            thresholds,
+            layers,
+            chosen,
+            progress,
+            context=context,
+            chat=chat,
+            tree=True,
+            score=True,
         )
         return {
             setting: [
                 Projection(
-                    sentence.words, _tree(sentence, outcome), outcome.score, chosen.score, *setting
+                    s.words, _tree(s, outcome), outcome.score, chosen.score, *setting, s.groups
                 )
-                for sentence, outcome in zip(tokens, outcomes)
+                for s, outcome in zip(tokens, outcomes)
             ]
             for setting, outcomes in found.items()
         }
@@ -210,8 +262,10 @@ class Projector:
         thresholds: Iterable[int] | None = None,
         *,
         layer: int = -1,
-        distance: str = "cosine",
+        distance: Distance = "cosine",
         decoder: str = "greedy",
+        context: Context = None,
+        chat: bool = False,
         progress: Progress | None = None,
     ) -> Tuning:
         """The threshold whose trees best match ``gold``; by default from 0 to half the depth."""
@@ -220,7 +274,9 @@ class Projector:
         if thresholds is None:
             thresholds = range(self.depth // 2 + 1)
         options = Options(distance, decoder)
-        tokens, found = self.compute(gold, thresholds, [layer], options, progress, tree=True)
+        tokens, found = self.compute(
+            gold, thresholds, [layer], options, progress, context=context, chat=chat, tree=True
+        )
         scores = {
             setting.threshold: bracket_score(gold, list(map(_tree, tokens, outcomes))).f1
             for setting, outcomes in sorted(found.items())
@@ -230,25 +286,30 @@ class Projector:
     def vectors(
         self,
         sentences: Iterable[SentenceLike],
-        spans: Iterable[Iterable[tuple[int, int]]],
+        spans: Iterable[Iterable[Span]],
         threshold: int | None = None,
         *,
         layer: int = -1,
+        context: Context = None,
+        chat: bool = False,
     ) -> list[tuple[Tensor, Tensor]]:
         """The contextual and context-free vectors of each sentence's spans, both ``[spans, d]``."""
-        tokens, settings, opened = self._open(sentences, [threshold], [layer])
+        tokens, settings, opened = self._open(sentences, [threshold], [layer], context, chat)
         tables = checked_spans(tokens, list(spans))
         if opened is None:
             return []
         with torch.no_grad(), torch.autocast(self._live.device.type, enabled=False):
             return span_vectors(opened, tokens, tables, settings[0])
 
-    def tokenize(self, sentences: Iterable[SentenceLike]) -> list[Tokenized | SentenceError]:
+    def tokenize(
+        self, sentences: Iterable[SentenceLike], *, context: Context = None, chat: bool = False
+    ) -> list[Tokenized | SentenceError]:
         """Each sentence's tokens, or why this model cannot take it.
 
-        The tokens may stand for the sentence in later calls, also with other checkpoints.
+        The tokens may stand for the sentence and its context in later calls, also with other
+        checkpoints.
         """
-        return self._tokenize(sentences)[0]
+        return self._tokenize(sentences, context, chat)[0]
 
     def compute(
         self,
@@ -257,10 +318,13 @@ class Projector:
         layers: Iterable[int],
         options: Options,
         progress: Progress | None = None,
+        *,
+        context: Context = None,
+        chat: bool = False,
         **wanted: bool,
     ) -> tuple[list[Tokenized], dict[Setting, list[Outcome]]]:
         """The one path under every method: any of ``chart``, ``tree`` and ``score``, unwrapped."""
-        tokens, settings, opened = self._open(sentences, thresholds, layers)
+        tokens, settings, opened = self._open(sentences, thresholds, layers, context, chat)
         if opened is None:
             return [], {setting: [] for setting in settings}
         device = self._live.device
@@ -274,6 +338,8 @@ class Projector:
         sentences: Iterable[SentenceLike],
         thresholds: Iterable[int | None],
         layers: Iterable[int],
+        context: Context = None,
+        chat: bool = False,
         *,
         native: bool = True,
     ) -> tuple[list[Tokenized], list[Setting], Opened | None]:
@@ -282,7 +348,7 @@ class Projector:
             raise TypeError("sentences must be a list of sentences; put a single one in a list")
         sentences, thresholds, layers = list(sentences), list(thresholds), list(layers)
         for _ in range(2):
-            checked, anatomy = self._tokenize(sentences)
+            checked, anatomy = self._tokenize(sentences, context, chat)
             settings = resolve_settings(anatomy.depth, thresholds, layers)
             tokens = require_tokens(checked)
             if not tokens:
@@ -296,11 +362,11 @@ class Projector:
         raise UnsupportedModelError("it behaves differently from one forward pass to the next")
 
     def _tokenize(
-        self, sentences: Iterable[SentenceLike]
+        self, sentences: Iterable[SentenceLike], context: Context, chat: bool
     ) -> tuple[list[Tokenized | SentenceError], Anatomy]:
         if isinstance(sentences, str | Tree):
             raise TypeError("sentences must be a list of sentences; put a single one in a list")
-        found = tokenize(self.tokenizer, list(sentences))
+        found = tokenize(self.tokenizer, list(sentences), context, chat)
         tops = [max(s.ids) if isinstance(s, Tokenized) else 0 for s in found]
         self._top_id = max([self._top_id, *tops])
         with self._naming_the_sentence(found):
@@ -314,12 +380,11 @@ class Projector:
         for index, (sentence, top) in enumerate(zip(found, tops)):
             if isinstance(sentence, SentenceError):
                 continue
-            if bos is not None and sentence.bounds[0] == 0:
-                sentence = found[index] = sentence.with_prefix(bos)
+            if bos is not None:
+                sentence = found[index] = sentence.with_bos(bos)
             if len(sentence.ids) > positions:
-                reason = (
-                    f"it has {len(sentence.ids)} tokens, and the model has {positions} positions"
-                )
+                counted = f"{len(sentence.ids)} tokens" + " with its context" * bool(context)
+                reason = f"it has {counted}, and the model has {positions} positions"
                 found[index] = TooLongError(index, sentence.words, reason)
             elif vocabulary and top >= vocabulary:
                 reason = f"it has token id {top}, and the model knows {vocabulary} tokens"
@@ -359,4 +424,18 @@ def _small_case(device: torch.device) -> list[Tensor]:
 
 
 def _tree(sentence: Tokenized, outcome: Outcome) -> Tree:
-    return Tree.from_spans(sentence.words, [(start, end) for start, _, end in outcome.nodes])
+    return sentence.tree([(start, end) for start, _, end in outcome.nodes])
+
+
+def _chart(sentence: Tokenized, outcome: Outcome) -> Tensor:
+    """The chart of the words, from that of the leaves."""
+    if not sentence.groups:
+        return outcome.chart
+    rows = [
+        (leaf, word > first, word < last)
+        for leaf, (first, last) in enumerate(sentence.leaves)
+        for word in range(first, last + 1)
+    ]
+    leaf, starts_inside, ends_inside = torch.tensor(rows, device=outcome.chart.device).T
+    crosses = (starts_inside[:, None] + ends_inside > 0) & (leaf[:, None] != leaf)
+    return outcome.chart[leaf[:, None], leaf].masked_fill(crosses, torch.inf).triu()

@@ -18,17 +18,20 @@ from treeproj_fast.projection.routes import Opened
 def checked_spans(
     sentences: Sequence[Tokenized], spans: Sequence[Iterable[tuple[int, int]]]
 ) -> list[Ints]:
-    """Each sentence's spans of leaves, as ``[spans, 2]``."""
+    """Each sentence's spans of words as spans of leaves, ``[spans, 2]``."""
     if len(spans) != len(sentences):
         raise ValueError(f"got {len(spans)} lists of spans for {len(sentences)} sentences")
     tables = []
     for index, (sentence, given) in enumerate(zip(sentences, spans)):
         pairs = [(operator.index(start), operator.index(end)) for start, end in given]
-        for start, end in pairs:
-            if not 0 <= start <= end < len(sentence.bounds) - 1:
-                reason = f"it has no span {(start, end)}; spans are inclusive, and count from 0"
-                raise SentenceError(index, sentence.words, reason)
-        tables.append(np.array(pairs, np.int64).reshape(-1, 2))
+        in_leaves = sentence.leaf_spans(pairs)
+        if None in in_leaves:
+            start, end = span = pairs[in_leaves.index(None)]
+            reason = f"it has no span {span}; spans are inclusive, and count from 0"
+            if 0 <= start <= end < len(sentence.words):
+                reason = f"the span {span} cuts a token; tokens join the words {sentence.groups}"
+            raise SentenceError(index, sentence.words, reason)
+        tables.append(np.array(in_leaves, np.int64).reshape(-1, 2))
     return tables
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from treeproj_fast.models.definition import masked_states
 from treeproj_fast.models.examining import examine
 from treeproj_fast.models.live import LiveModel, UnsupportedModelError
-from treeproj_fast.models.tokens import SentenceError, SentenceLike, Tokenized
+from treeproj_fast.models.tokens import SentenceLike, Tokenized, require_word_tokens
 from treeproj_fast.models.tracing import Call, trace
 from treeproj_fast.projection.projector import Projector
 from treeproj_fast.studies.optimising import PADDING, length_groups, padded
@@ -21,11 +21,7 @@ class Reader:
     """A model and its tokenised sentences. A word's vector is the sum of its tokens' states."""
 
     def __init__(self, projector: Projector, sentences: Iterable[SentenceLike]) -> None:
-        self.sentences: list[Tokenized] = []
-        for sentence in projector.tokenize(sentences):
-            if isinstance(sentence, SentenceError):
-                raise sentence
-            self.sentences.append(sentence)
+        self.sentences = require_word_tokens(projector.tokenize(sentences))
         if not self.sentences:
             raise ValueError("a study needs at least one sentence")
         self._live = LiveModel(projector.model)
