@@ -25,6 +25,7 @@ from treeproj_fast.models.tokens import (
     require_tokens,
     tokenize,
 )
+from treeproj_fast.models.untrained import untrained_copy
 from treeproj_fast.projection.budget import Budget
 from treeproj_fast.projection.engine import Engine, Outcome, Progress, Request
 from treeproj_fast.projection.options import (
@@ -32,6 +33,7 @@ from treeproj_fast.projection.options import (
     Options,
     Setting,
     require_choice,
+    require_whole,
     resolve_settings,
 )
 from treeproj_fast.projection.routes import ModelChangedError, Opened, Route, open_route
@@ -300,6 +302,16 @@ class Projector:
             return []
         with torch.no_grad(), torch.autocast(self._live.device.type, enabled=False):
             return span_vectors(opened, tokens, tables, settings[0])
+
+    def untrained(self, seed: int = 0) -> "Projector":
+        """A projector like this one, over the same architecture with fresh weights."""
+        return type(self)(
+            untrained_copy(self._live, require_whole("seed", seed)),
+            self.tokenizer,
+            precision=self.precision,
+            memory_budget=self.memory_budget,
+            add_bos=self.add_bos,
+        )
 
     def tokenize(
         self, sentences: Iterable[SentenceLike], *, context: Context = None, chat: bool = False
