@@ -17,7 +17,7 @@ from benchmarks.trained import cpu_seconds, model_folder, one_thread, trained
 from tests.grammar import toy
 from tests.shared_data import DATA, needs_data
 from treeproj_fast.grammar import Grammar, Pruning, Settings, train_grammar
-from treeproj_fast.grammar.settings import PARSERS
+from treeproj_fast.grammar.settings import models_for
 from treeproj_fast.trees import evalb, read_trees
 
 # The Berkeley parser 1.7 on the test sets, by EVALB; on CRAFT for up to 40 words.
@@ -49,7 +49,7 @@ def print_row(name, usual, whole, speed):
     print(f"\n| {name} | {' | '.join(cells)} | {speed:.0f} |")
 
 
-@pytest.mark.parametrize("model", PARSERS)
+@pytest.mark.parametrize("model", models_for("grammar"))
 def test_ptb_sample(model, report):
     train, dev, test = treebank("ptb-sample")
     grammar = grammar_for("ptb-sample", model, train, dev)

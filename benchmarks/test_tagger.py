@@ -16,7 +16,7 @@ from benchmarks.trained import cpu_seconds, model_folder, one_thread, trained
 from tests.grammar import toy
 from tests.shared_data import DATA, needs_data
 from treeproj_fast.grammar import Settings, Tagger, train_tagger
-from treeproj_fast.grammar.tagger_training import accuracy
+from treeproj_fast.grammar.tagger.training import accuracy
 from treeproj_fast.trees import read_conllu
 
 # Token and sentence accuracy (Zhao, Zhang and Tu 2018).

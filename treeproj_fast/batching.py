@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 type Ints = NDArray[np.int64]
 type Sizes = Sequence[int] | NDArray[np.integer]
@@ -19,6 +20,17 @@ def offsets_of(sizes: Sizes) -> Ints:
 
 def starts_of(sizes: Sizes) -> Ints:
     return offsets_of(sizes)[:-1]
+
+
+def offset_tensor(sizes: Sizes | Tensor) -> Tensor:
+    """``offsets_of``, as a kernel takes it."""
+    return torch.from_numpy(offsets_of(np.asarray(sizes)))
+
+
+def run_sums(values: Tensor, sizes: Sequence[int]) -> Tensor:
+    """The sum of each run of ``values``."""
+    runs = torch.repeat_interleave(torch.tensor(sizes)).to(values.device)
+    return values.new_zeros(len(sizes)).index_add(0, runs, values)
 
 
 def ranges(firsts: Ints, counts: Ints) -> Ints:

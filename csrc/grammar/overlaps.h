@@ -10,12 +10,11 @@ struct OverlapKernel : Kernel {
   static constexpr int kLanes = 64;
 
   Records<Panel> panels;
-  View<const Index, 1> order;  // the Gaussian in each row of the table
   View<const float, 1> log_weight;
   View<const float, 2> row_mean, row_variance;        // [Gaussians, d]
   View<const float, 2> column_mean, column_variance;  // [d, columns]
   View<float, 1> table;
-  TP_FIELDS(panels, order, log_weight, row_mean, row_variance, column_mean, column_variance, table)
+  TP_FIELDS(panels, log_weight, row_mean, row_variance, column_mean, column_variance, table)
 
   Index items() const { return panels.size(); }
   TP_INLINE Index dimensions() const { return row_mean.shape[1]; }
@@ -34,14 +33,10 @@ struct OverlapKernel : Kernel {
   }
 
   void check_indices() const {
-    check_panels(panels, table.shape[0]);
+    check_panels(panels, table.shape[0], log_weight.shape[0]);
     for (Index i = 0; i < items(); ++i) {
-      require(within(panels[i].first_row, panels[i].rows, order.shape[0]) &&
-                  within(panels[i].first_column, panels[i].width, column_mean.shape[1]),
+      require(within(panels[i].first_column, panels[i].width, column_mean.shape[1]),
               "a panel lies outside the Gaussians");
-    }
-    for (Index i = 0; i < order.shape[0]; ++i) {
-      require(within(order(i), 1, log_weight.shape[0]), "order is out of range");
     }
   }
 };
@@ -55,7 +50,7 @@ struct Overlaps : OverlapKernel {
     const Panel panel = panels[symbol];
     const Index d = dimensions();
     for (Index row = 0; row < panel.rows; ++row) {
-      const Index gaussian = order(panel.first_row + row);
+      const Index gaussian = panel.first_row + row;
       const float *mean = row_mean.row(gaussian), *variance = row_variance.row(gaussian);
       float* out = table.data + panel.offset + row * panel.width;
       const float constant = log_weight(gaussian) - 0.918938533f * d;  // log(2 pi) / 2
@@ -103,7 +98,7 @@ struct OverlapGradients : OverlapKernel {
     const FlushDenormals flush;
     const Panel panel = panels[symbol];
     for (Index row = 0; row < panel.rows; ++row) {
-      const Index gaussian = order(panel.first_row + row);
+      const Index gaussian = panel.first_row + row;
       const float* values = table.data + panel.offset + row * panel.width;
       const float* gradient = table_gradient.data + panel.offset + row * panel.width;
       const float activity = team.sum_across(

@@ -1,4 +1,4 @@
-// A grammar's rules as kernels see them. grammar/rules.py writes these tables.
+// A grammar's rules as kernels see them. grammar/rules/ruleset.py writes these tables.
 #pragma once
 
 #include "grammar/block.h"
@@ -23,6 +23,7 @@ struct Rule {
 };
 
 // A symbol's block of the overlap table: `rows` parent Gaussians by `width` child slots.
+// Its lexical rules have a second one, after all the first: they change with the batch.
 struct Panel {
   Int offset, first_row, rows, first_column, width;
 };
@@ -68,10 +69,11 @@ inline void check_steps(const Records<Step>& steps, Index symbols) {
   }
 }
 
-inline void check_panels(const Records<Panel>& panels, Index table_size) {
+inline void check_panels(const Records<Panel>& panels, Index table_size, Index rows) {
   for (Index i = 0; i < panels.size(); ++i) {
     const Panel& panel = panels[i];
-    require(panel.rows >= 0 && panel.width >= 0 && panel.width % kMaxPack == 0 &&
+    require(within(panel.first_row, panel.rows, rows) && panel.width >= 0 &&
+                panel.width % kMaxPack == 0 &&
                 within(panel.offset, Index(panel.rows) * panel.width + kBlock, table_size),
             "a panel lies outside the overlap table");
   }

@@ -6,13 +6,15 @@ import random
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.grammar import oracle
 from tests.grammar.oracle import close
 from tests.shared_data import GOLDEN
-from treeproj_fast.grammar import Grammar, Pruning, exact, kbest
+from treeproj_fast.grammar import Grammar, Pruning
+from treeproj_fast.grammar.inference.chart import Charts
+from treeproj_fast.grammar.parser import candidates, kbest
 from treeproj_fast.trees import Tree
 
 RECORDED = json.loads((GOLDEN / "gm_lveg.json").read_text())["grammars"]
@@ -49,14 +51,14 @@ def test_running_out_of_memory_shrinks_the_batches_of_charts(monkeypatch, device
     case = RECORDED["diagonal"]
     grammar = Grammar.from_rules(case["rules"]).to(device)
     words = [sentence["words"] for sentence in case["sentences"]] * 3
-    expected, decode, most = grammar.parse(words, pruning=None), exact.Chart.decode, 2
+    expected, decode, most = grammar.parse(words, pruning=None), Charts.decode, 2
 
-    def scarce(chart):
-        if len(chart.starts) > most:
+    def scarce(charts, members):
+        if charts.count > most:
             raise torch.OutOfMemoryError
-        return decode(chart)
+        return decode(charts, members)
 
-    monkeypatch.setattr(exact.Chart, "decode", scarce)
+    monkeypatch.setattr(Charts, "decode", scarce)
     assert grammar.parse(words, pruning=None) == expected
     most = 0
     with pytest.raises(torch.OutOfMemoryError):
@@ -105,6 +107,7 @@ def test_random_grammars_against_enumeration(device, seed, components, dimension
             close(parse.score, expected[str(parse.tree)])
 
 
+@example(6425, 0.3)  # a likely rule under unary chains that are each unlikely
 @given(st.integers(0, 10**6), st.sampled_from([0.3, 0.05, 1e-3]))
 def test_pcfg_pruning_and_k_best_against_enumeration(device, seed, threshold):
     rules, rng = oracle.random_rules(seed), random.Random(seed)
@@ -119,14 +122,14 @@ def test_pcfg_pruning_and_k_best_against_enumeration(device, seed, threshold):
     tokens, posteriors = grammar.encode([words]), {}
     for tree, share in zip(trees, guided.softmax(0).tolist()):
         gold = Tree.from_string(oracle.bracketed(shapes, tree))
-        for key in grammar.gold_anchors(gold, tokens).tolist():
+        for key in grammar.gold_anchors([gold], tokens)[0].tolist():
             posteriors[key] = posteriors.get(key, 0.0) + share
 
     (kept,), total = grammar.pcfg.prune(tokens.scores, [3], threshold, [guide])
     close(total[0], guided.logsumexp(0))
     assert kept.tolist() == sorted(key for key, share in posteriors.items() if share > threshold)
 
-    (everything,) = grammar.prune(tokens, Pruning(0.0))
+    (everything,) = candidates.prune(grammar.pcfg, tokens, Pruning(0.0))
     parses = kbest.k_best(
         grammar.rules, everything, grammar.pcfg.log_weights(everything, tokens.scores), 30
     )

@@ -10,9 +10,9 @@ import torch
 from tests.grammar import oracle
 from tests.grammar.oracle import close
 from treeproj_fast.grammar import Grammar, Pruning, Settings
-from treeproj_fast.grammar.pcfg import Pcfg
-from treeproj_fast.grammar.rules import ROOT, Rule, RuleSet, Symbol
-from treeproj_fast.grammar.vocabulary import Vocabulary
+from treeproj_fast.grammar.rules.pcfg import Pcfg
+from treeproj_fast.grammar.rules.ruleset import ROOT, Rule, RuleSet, Symbol
+from treeproj_fast.grammar.words.vocabulary import Vocabulary
 from treeproj_fast.trees import Tree
 
 NAMES = ["S", "A", "T", "U", "ROOT"]
@@ -35,7 +35,7 @@ def tensors_of(grammar, words):
     member, m = grammar.members[0], grammar.settings.subtypes
     shapes, tensors = [], []
     sizes = [m ** len(rule.children) for rule in grammar.rules.rules]
-    for rule, rows in zip(grammar.rules.rules, member.weights().double().exp().split(sizes)):
+    for rule, rows in zip(grammar.rules.rules, member.weights().double().split(sizes)):
         kind = "root" if rule.parent == 4 else ["unary", "binary"][len(rule.children) - 1]
         shapes.append((kind, NAMES[rule.parent], tuple(NAMES[child] for child in rule.children)))
         tensors.append(rows.view([m] * (len(rule.children) + 1)))

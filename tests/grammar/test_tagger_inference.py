@@ -3,15 +3,17 @@
 import itertools
 import math
 from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 import torch
 
 from tests.grammar.oracle import close
-from treeproj_fast.grammar import Settings, Tagger, lattice
-from treeproj_fast.grammar.chains import MixtureChain
-from treeproj_fast.grammar.settings import TAGGERS
-from treeproj_fast.grammar.vocabulary import Vocabulary
+from treeproj_fast.grammar import Settings, Tagger
+from treeproj_fast.grammar.inference import lattice
+from treeproj_fast.grammar.tagger.hmm import prune_tags
+from treeproj_fast.grammar.weights.gaussians import MixtureChain
+from treeproj_fast.grammar.words.vocabulary import Vocabulary
 
 TAGS = ["A", "B", "C"]
 BOUNDARY = len(TAGS)
@@ -32,7 +34,7 @@ def random_tagger(settings):
         TAGS,
         torch.rand(4, 4).softmax(1),
         vocabulary,
-        settings.completed(TAGGERS, embedding=4, dimensions=1),
+        replace(settings, embedding=4).completed("tagger"),
     )
     with torch.no_grad():
         for parameter in tagger.parameters():
@@ -52,7 +54,7 @@ def path_weight(member, emissions, path):
     """Multiplies along the path; a GM-LVeG's integrals are sums over a grid."""
     steps = list(itertools.pairwise([BOUNDARY, *path, BOUNDARY]))
     if not isinstance(member, MixtureChain):
-        weights = member.weights().double().exp().view(4, 4, member.subtypes, -1)
+        weights = member.weights().double().view(4, 4, member.subtypes, -1)
         message = weights[steps[0]][:, 0]
         for at, step in enumerate(steps[1:]):
             message = weights[step] @ (message * emissions[3 * at + path[at]].double().exp())
@@ -128,7 +130,7 @@ def test_hmm_pruning_against_enumeration(threshold, device):
             posteriors[range(len(own)), path] += weight
         posteriors /= posteriors.sum(1, keepdim=True)
         expected.append((posteriors > threshold) | (posteriors == posteriors.amax(1, keepdim=True)))
-    kept = lattice.prune_tags(transitions, scores, torch.tensor(words), [4, 1], threshold)
+    kept = prune_tags(transitions, scores, torch.tensor(words), [4, 1], threshold)
     assert torch.equal(kept, torch.cat(expected))
 
 

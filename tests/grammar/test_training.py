@@ -10,9 +10,9 @@ import torch
 
 from tests.grammar import toy
 from treeproj_fast.grammar import Grammar, Pruning, Settings, Tagger, train_grammar, train_tagger
-from treeproj_fast.grammar import training as loop
-from treeproj_fast.grammar.settings import PARSERS, TAGGERS
-from treeproj_fast.grammar.tagger_training import accuracy
+from treeproj_fast.grammar import fit as loop
+from treeproj_fast.grammar.settings import models_for
+from treeproj_fast.grammar.tagger.training import accuracy
 from treeproj_fast.trees import Tree
 
 TRAIN, TEST = toy.treebank(80), toy.treebank(20, seed=1)
@@ -25,17 +25,17 @@ def grammar():
     return train_grammar(TRAIN, TEST, QUICK)
 
 
-@pytest.mark.parametrize("model", PARSERS)
+@pytest.mark.parametrize("model", models_for("grammar"))
 def test_each_parser_learns_and_survives_saving(model, tmp_path):
     trained = train_grammar(TRAIN, None, replace(QUICK, model=model), out=tmp_path)
     parses = trained.decode(WORDS)
     right = sum(parse.tree == tree for parse, tree in zip(parses, TEST))
     assert 5 < right < 15 if model == "pcfg" else right == len(TEST)
     assert Grammar.load(tmp_path).decode(WORDS) == parses
-    assert sorted(file.suffix for file in tmp_path.iterdir()) == [".json", ".safetensors"]
+    assert sorted(file.suffix for file in tmp_path.glob("[!.]*")) == [".json", ".safetensors"]
 
 
-@pytest.mark.parametrize("model", TAGGERS)
+@pytest.mark.parametrize("model", models_for("tagger"))
 def test_each_tagger_learns_and_survives_saving(model, tmp_path):
     trained = train_tagger(toy.tagged(TRAIN), None, replace(QUICK, model=model), out=tmp_path)
     assert accuracy([tree.tags for tree in TEST], trained.tag(WORDS)) == (100, 100)
@@ -102,7 +102,7 @@ def test_the_best_epoch_is_kept_and_the_callers_random_state_is_left_alone(monke
         states.append({k: v.clone() for k, v in task.tagger.state_dict().items()})
         return next(scores)
 
-    monkeypatch.setattr("treeproj_fast.grammar.tagger_training._TaggedText.dev_score", dev_score)
+    monkeypatch.setattr("treeproj_fast.grammar.tagger.training._TaggedText.dev_score", dev_score)
     before = torch.get_rng_state()
     tagger = train_tagger(toy.tagged(TRAIN[:16]), None, QUICK)
     assert torch.equal(torch.get_rng_state(), before)
@@ -142,14 +142,14 @@ def test_a_model_is_replaced_only_on_request_and_other_files_stay(grammar, tmp_p
         train_grammar(TRAIN, None, Settings("pcfg"), out=tmp_path)
     train_grammar(TRAIN, None, Settings("pcfg"), out=tmp_path, overwrite=True)
     assert Grammar.load(tmp_path).settings.model == "pcfg"
-    assert len(list(tmp_path.iterdir())) == 3 and (tmp_path / "notes.txt").read_text() == "mine"
+    assert len(list(tmp_path.glob("[!.]*"))) == 3 and (tmp_path / "notes.txt").read_text() == "mine"
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "version 2; upgrade"),
-        ({"format": "treeproj-tagger"}, "it holds a treeproj-tagger"),
+        ({"version": 2}, "version 2, from a later release"),
+        ({"format": "treeproj-tagger"}, "holds a treeproj-tagger"),
         ({"weights": "../model.json"}, "is damaged"),
         ({"rules": [[0, [99], 1]]}, "cannot load"),
         ({"words": []}, "is damaged"),
@@ -161,7 +161,7 @@ def test_a_model_is_replaced_only_on_request_and_other_files_stay(grammar, tmp_p
 def test_a_damaged_description_is_an_error(grammar, tmp_path, change, message):
     grammar.save(tmp_path)
     path = tmp_path / "model.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    path.write_text(json.dumps(json.loads(path.read_text()) | change | {"checksum": None}))
     with pytest.raises(ValueError, match=message):
         Grammar.load(tmp_path)
 

@@ -1,14 +1,13 @@
 """Argument checks, launch limits and the first-use check of a GPU."""
 
 import random
-from functools import partial
 
 import pytest
 import torch
 
 from tests.kernels import test_spans
 from treeproj_fast import chart, kernels
-from treeproj_fast.grammar import Grammar, Tagger, first_use
+from treeproj_fast.grammar import Grammar, Tagger
 from treeproj_fast.kernels.agreement import require_agreement
 from treeproj_fast.models.live import MAX_TOKENS
 from treeproj_fast.projection import projector
@@ -142,8 +141,8 @@ def test_a_gpu_that_disagrees_with_the_cpu_is_refused_each_time():
     [
         chart._small_case,
         projector._small_case,
-        partial(first_use.parser_case, Grammar),
-        partial(first_use.tagger_case, Tagger),
+        Grammar.small_case,
+        Tagger.small_case,
     ],
 )
 def test_the_first_use_cases_agree_across_backends(device, small_case):

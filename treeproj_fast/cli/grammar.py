@@ -1,14 +1,18 @@
 """``treeproj grammar``: train a constituency parser, and parse with it."""
 
+__lazy_modules__ = ["tqdm", "treeproj_fast.grammar"]
+
 import json
 import math
 from typing import Annotated
 
 import typer
+from tqdm import tqdm
 
 from treeproj_fast.cli import options as shared
 from treeproj_fast.cli import training
-from treeproj_fast.grammar.settings import PARSERS, Pruning, Settings
+from treeproj_fast.grammar import Grammar, train_grammar
+from treeproj_fast.grammar.settings import Pruning, Settings
 from treeproj_fast.trees import Sentence, located
 from treeproj_fast.trees.source import place
 
@@ -18,33 +22,18 @@ _WINDOW = 256  # sentences parsed between writes
 
 
 @app.command()
+@training.with_settings("grammar")
 def train(
+    settings: Settings,
     file: Annotated[str, typer.Argument(metavar="TRAIN", help="Bracketed trees.")],
     out: training.Out,
     dev: training.Dev = None,
-    model: Annotated[str, typer.Option(help=f"One of {', '.join(PARSERS)}.")] = Settings.model,
-    members: training.Members = None,
-    components: training.Components = None,
-    lexical_components: training.LexicalComponents = Settings.lexical_components,
-    dimensions: training.Dimensions = None,
-    subtypes: training.Subtypes = Settings.subtypes,
-    epochs: training.Epochs = None,
-    batch: training.Batch = None,
-    rate: training.Rate = Settings.rate,
-    decay: training.Decay = Settings.decay,
-    threshold: Annotated[
-        float | None, typer.Option(help="The PCFG posterior that a rival's rules must have.")
-    ] = None,
-    seed: training.Seed = Settings.seed,
     overwrite: training.Overwrite = False,
     device: training.Device = None,
     encoding: shared.Encoding = "utf-8",
     skip_long: shared.SkipLong = False,
 ) -> None:
     """Learn a grammar from a treebank."""
-    sizes = components, lexical_components, dimensions, subtypes
-    settings = Settings(model, members, *sizes, epochs, batch, rate, decay, threshold, seed)
-    settings.completed(PARSERS)
 
     def read(path: str) -> list[Sentence]:
         if not (sentences := shared.read_input(path, encoding, "trees", skip_long)):
@@ -52,9 +41,6 @@ def train(
         return sentences
 
     sentences, held_out = read(file), read(dev) if dev else []
-
-    from treeproj_fast.grammar.parser_training import train_grammar
-
     train_grammar(
         [sentence.tree for sentence in sentences if sentence.tree],
         [sentence.tree for sentence in held_out if sentence.tree],
@@ -95,10 +81,6 @@ def parse(
     sentences = shared.read_input(file, encoding, format, skip_long)
 
     with shared.starting_up():
-        from tqdm import tqdm
-
-        from treeproj_fast.grammar.parser import Grammar
-
         grammar = Grammar.load(folder, device)
     chosen = None if exact else pruning
     sentences = _within(grammar.word_limit(chosen), sentences, file, skip_long)

@@ -1,5 +1,7 @@
 """``treeproj tagger``: train a part-of-speech tagger, and tag with it."""
 
+__lazy_modules__ = ["treeproj_fast.grammar"]
+
 import sys
 from typing import Annotated
 
@@ -7,7 +9,8 @@ import typer
 
 from treeproj_fast.cli import options as shared
 from treeproj_fast.cli import training
-from treeproj_fast.grammar.settings import TAG_THRESHOLD, TAGGERS, Settings
+from treeproj_fast.grammar import Tagger, train_tagger
+from treeproj_fast.grammar.settings import TAG_THRESHOLD, Settings
 from treeproj_fast.trees import ConlluSentence, file_format, located, read_conllu
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Part-of-speech tagging.")
@@ -17,27 +20,15 @@ _WINDOW = 4096  # sentences tagged between writes
 
 
 @app.command()
+@training.with_settings("tagger")
 def train(
+    settings: Settings,
     file: Annotated[str, typer.Argument(metavar="TRAIN", help="CoNLL-U, or bracketed trees.")],
     out: training.Out,
     dev: training.Dev = None,
-    model: Annotated[str, typer.Option(help=f"One of {', '.join(TAGGERS)}.")] = Settings.model,
     column: Annotated[
         str, typer.Option(help="The tags to learn and write: upos or xpos.")
     ] = "upos",
-    members: training.Members = None,
-    components: training.Components = None,
-    lexical_components: training.LexicalComponents = Settings.lexical_components,
-    dimensions: training.Dimensions = None,
-    subtypes: training.Subtypes = Settings.subtypes,
-    epochs: training.Epochs = None,
-    batch: training.Batch = None,
-    rate: training.Rate = Settings.rate,
-    decay: training.Decay = Settings.decay,
-    threshold: Annotated[
-        float | None, typer.Option(help="The HMM posterior that a rival tag must have.")
-    ] = None,
-    seed: training.Seed = Settings.seed,
     overwrite: training.Overwrite = False,
     device: training.Device = None,
     encoding: shared.Encoding = "utf-8",
@@ -45,16 +36,10 @@ def train(
     skip_long: shared.SkipLong = False,
 ) -> None:
     """Learn a tagger from tagged sentences."""
-    sizes = components, lexical_components, dimensions, subtypes
-    settings = Settings(model, members, *sizes, epochs, batch, rate, decay, threshold, seed)
-    settings.completed(TAGGERS)
     if (column := column.lower()) not in _COLUMNS:
         raise ValueError(f"--column must be upos or xpos, not {column!r}")
     sentences = _read_tagged(file, encoding, format, column, skip_long)
     held_out = _read_tagged(dev, encoding, format, column, skip_long) if dev else None
-
-    from treeproj_fast.grammar.tagger_training import train_tagger
-
     train_tagger(
         sentences,
         held_out,
@@ -90,8 +75,6 @@ def tag(
         sentences = [ConlluSentence.from_words(words, line) for words, line, _ in given]
 
     with shared.starting_up():
-        from treeproj_fast.grammar.tagger import Tagger
-
         tagger = Tagger.load(folder, device)
     for start in range(0, len(sentences), _WINDOW):
         window = sentences[start : start + _WINDOW]

@@ -1,9 +1,14 @@
 """Options that ``grammar train`` and ``tagger train`` share."""
 
+import functools
+import inspect
 import sys
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
+
+from treeproj_fast.grammar.settings import Settings, Task, models_for
 
 Out = Annotated[
     str, typer.Option("--out", metavar="DIR", help="The model's folder. A killed run resumes here.")
@@ -12,19 +17,46 @@ Dev = Annotated[
     str | None, typer.Option("--dev", metavar="DEV", help="Held-out data that picks the epoch.")
 ]
 ModelFolder = Annotated[str, typer.Argument(metavar="DIR", help="A trained model's folder.")]
-Members = Annotated[int | None, typer.Option(help="Models whose posteriors are multiplied.")]
-Components = Annotated[int | None, typer.Option(help="K: the most Gaussians in a rule's mixture.")]
-LexicalComponents = Annotated[int, typer.Option(help="The Gaussians in a word's mixture.")]
-Dimensions = Annotated[int | None, typer.Option(help="d: the size of a latent vector.")]
-Subtypes = Annotated[int, typer.Option(help="Subtypes of each symbol of an LVG.")]
-Epochs = Annotated[int | None, typer.Option(help="Passes over the data; ten a time under EM.")]
-Batch = Annotated[int | None, typer.Option(help="Sentences in an update. Default: by data size.")]
-Rate = Annotated[float, typer.Option(help="Multiplies the learning rates.")]
-Decay = Annotated[float, typer.Option(help="Multiplies the weight decay, or EM's smoothing.")]
-Seed = Annotated[int, typer.Option(help="The same seed and thread count give the same model.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a model that is in DIR.")]
 Device = Annotated[str | None, typer.Option(help="Default: the GPU if there is one.")]
 Exact = Annotated[bool, typer.Option("--exact", help="Prune nothing.")]
+
+_SETTINGS = {
+    "model": "One of {models}.",
+    "members": "Models whose posteriors are multiplied.",
+    "components": "K: the most Gaussians in a rule's mixture.",
+    "lexical_components": "The Gaussians in a word's mixture.",
+    "dimensions": "d: the size of a latent vector.",
+    "subtypes": "Subtypes of each symbol of an LVG.",
+    "epochs": "Passes over the data; ten a time under EM.",
+    "batch": "Sentences in an update. Default: by data size.",
+    "rate": "Multiplies the learning rates.",
+    "decay": "Multiplies the weight decay, or EM's smoothing.",
+    "threshold": "The posterior, under the plain PCFG or HMM, that a rival must have.",
+    "seed": "The same seed and thread count give the same model.",
+}
+
+
+def with_settings(task: Task) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Gives a command an option for each setting, in place of its parameter ``settings``."""
+
+    def decorate(train: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(train)
+        def command(**given: Any) -> None:
+            settings = Settings(**{name: given.pop(name) for name in _SETTINGS})
+            settings.completed(task)
+            train(settings, **given)
+
+        _, *parameters = inspect.signature(train).parameters.values()
+        of_settings = inspect.signature(Settings).parameters
+        for name, text in _SETTINGS.items():
+            option = typer.Option(help=text.format(models=", ".join(models_for(task))))
+            field = of_settings[name]
+            parameters.append(field.replace(annotation=Annotated[field.annotation, option]))
+        command.__dict__["__signature__"] = inspect.Signature(parameters)
+        return command
+
+    return decorate
 
 
 def report(line: str) -> None:

@@ -1,36 +1,17 @@
-"""Latent vector grammars: a constituency parser and a tagger.
+"""Latent vector grammars: a constituency parser and a tagger."""
 
-Names load on first use, so that the command line can read the settings without importing torch.
-"""
+# So that the command line can read the settings without importing torch.
+__lazy_modules__ = [
+    "treeproj_fast.grammar.parser.grammar",
+    "treeproj_fast.grammar.parser.training",
+    "treeproj_fast.grammar.tagger.tagger",
+    "treeproj_fast.grammar.tagger.training",
+]
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from treeproj_fast.grammar.parser.grammar import Grammar, Parse
+from treeproj_fast.grammar.parser.training import train_grammar
+from treeproj_fast.grammar.settings import Pruning, Settings
+from treeproj_fast.grammar.tagger.tagger import Tagger
+from treeproj_fast.grammar.tagger.training import train_tagger
 
-if TYPE_CHECKING:
-    from treeproj_fast.grammar.decoding import Parse as Parse
-    from treeproj_fast.grammar.parser import Grammar as Grammar
-    from treeproj_fast.grammar.parser_training import train_grammar as train_grammar
-    from treeproj_fast.grammar.settings import Pruning as Pruning
-    from treeproj_fast.grammar.settings import Settings as Settings
-    from treeproj_fast.grammar.tagger import Tagger as Tagger
-    from treeproj_fast.grammar.tagger_training import train_tagger as train_tagger
-
-_HOMES = {
-    "Grammar": "parser",
-    "Parse": "decoding",
-    "Pruning": "settings",
-    "Settings": "settings",
-    "Tagger": "tagger",
-    "train_grammar": "parser_training",
-    "train_tagger": "tagger_training",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return list(_HOMES)
+__all__ = ["Grammar", "Parse", "Pruning", "Settings", "Tagger", "train_grammar", "train_tagger"]

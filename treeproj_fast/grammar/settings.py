@@ -1,14 +1,61 @@
 """What to train, and how. Imports no torch, so that the command line can check it at once."""
 
 import math
-from dataclasses import dataclass, fields, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 MAX_COMPONENTS = 64
-
 TAG_THRESHOLD = 0.004
-MIXTURES = ("gm-lveg-s", "gm-lveg-d")
-PARSERS = (*MIXTURES, "lvg-g", "lvg-d", "pcfg", "cvg")
-TAGGERS = (*MIXTURES, "lvg-g", "lvg-d", "hmm")
+
+type Task = Literal["grammar", "tagger"]
+
+
+class Model(NamedTuple):
+    """A kind of grammar. Code is named as ``pkgutil.resolve_name`` reads it."""
+
+    grammar: str | None  # (pcfg, vocabulary, settings) -> a member of a parser
+    tagger: str | None  # (transitions, vocabulary, settings) -> a member of a tagger
+    parser_defaults: Mapping[str, int] = {}
+    fixed: Mapping[str, int] = {}  # settings that are not the user's to choose
+    generative: bool = False  # trained by EM
+    diagonal: bool = False
+    parser_class: str = "treeproj_fast.grammar.parser.grammar:Grammar"
+
+
+_GM_LVEG = Model(
+    "treeproj_fast.grammar.weights.gaussians:MixtureGrammar.near",
+    "treeproj_fast.grammar.weights.gaussians:MixtureChain",
+    parser_defaults={"members": 3},
+)
+_LVG = Model(
+    "treeproj_fast.grammar.weights.subtypes:SubtypeGrammar",
+    "treeproj_fast.grammar.weights.subtypes:SubtypeChain",
+)
+_COUNTED = _LVG._replace(generative=True, fixed={"subtypes": 1, "members": 1, "epochs": 1})
+
+MODELS = {
+    "gm-lveg-s": _GM_LVEG,
+    "gm-lveg-d": _GM_LVEG._replace(diagonal=True),
+    "lvg-g": _LVG._replace(generative=True),
+    "lvg-d": _LVG,
+    "pcfg": _COUNTED._replace(tagger=None),
+    "hmm": _COUNTED._replace(grammar=None),
+    "cvg": Model(
+        "treeproj_fast.grammar.parser.cvg:Reranker",
+        None,
+        parser_defaults={"dimensions": 25},
+        parser_class="treeproj_fast.grammar.parser.cvg:Cvg",
+    ),
+}
+_DEFAULTS: dict[Task, dict[str, float]] = {
+    "grammar": {"components": 8, "dimensions": 12, "embedding": 64, "threshold": 1e-4},
+    "tagger": {"components": 4, "dimensions": 4, "embedding": 32, "threshold": 1e-3},
+}
+
+
+def models_for(task: Task) -> list[str]:
+    return [name for name, model in MODELS.items() if getattr(model, task)]
 
 
 @dataclass(frozen=True)
@@ -42,22 +89,18 @@ class Settings:
         _require("seed", self.seed, 0, 2**32 - 1)
 
     @property
-    def is_generative(self) -> bool:
-        return self.model in ("lvg-g", "pcfg", "hmm")
+    def kind(self) -> Model:
+        return MODELS[self.model]
 
-    @property
-    def is_diagonal(self) -> bool:
-        return self.model == "gm-lveg-d"
-
-    def completed(self, models: tuple[str, ...], **defaults: float) -> "Settings":
-        """These settings with ``defaults`` for whatever was left open."""
-        if self.model not in models:
-            raise ValueError(f"unknown model {self.model!r}; choose from {', '.join(models)}")
-        open_ = {field.name for field in fields(self) if getattr(self, field.name) is None}
-        chosen = {name: value for name, value in defaults.items() if name in open_}
-        if self.model in ("pcfg", "hmm"):
-            chosen |= {"subtypes": 1, "members": 1, "epochs": 1}
-        return replace(self, **chosen)  # type: ignore[arg-type]
+    def completed(self, task: Task, sentences: int = 0) -> "Settings":
+        """These settings with a default for whatever was left open."""
+        if self.model not in (names := models_for(task)):
+            raise ValueError(f"unknown model {self.model!r}; choose from {', '.join(names)}")
+        batch = min(32, max(4, round(sentences / 200)))  # about 200 updates an epoch, if efficient
+        defaults = {"members": 1, "epochs": 6, "batch": batch, **_DEFAULTS[task]}
+        defaults |= self.kind.parser_defaults if task == "grammar" else {}
+        chosen = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        return replace(self, **{**chosen, **self.kind.fixed})  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)

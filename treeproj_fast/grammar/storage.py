@@ -1,86 +1,137 @@
-"""A model on disk: ``model.json``, and the safetensors file that it names.
+"""A model's folder: ``model.json``, the file of weights that it names, and a checkpoint.
 
 The weights are named by their digest and written first, so replacing ``model.json`` is the one
-step that changes which model a folder holds.
+step that changes which model a folder holds. One writer at a time may have the folder.
 """
 
 import hashlib
 import json
 import os
 import re
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import ClassVar, Self, TypedDict
 
-import safetensors
+import msgspec
 import safetensors.torch
 from torch import Tensor
 
-from treeproj_fast.formats import atomic_file
+from treeproj_fast import formats
+from treeproj_fast.grammar.settings import Settings, Task
 
-VERSION = 1
-DESCRIPTION = "model.json"
 _WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
 
-Folder = str | os.PathLike[str]
+type Folder = str | os.PathLike[str]
 
 
-def save(
-    folder: Folder, kind: str, description: dict[str, Any], tensors: dict[str, Tensor]
-) -> None:
-    folder = Path(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    data = pack(tensors)
-    name = _name_of(data)
-    with atomic_file(folder / name) as draft:
-        draft.write_bytes(data)
-    header = {"format": f"treeproj-{kind}", "version": VERSION, "weights": name}
-    with atomic_file(folder / DESCRIPTION) as draft:
-        draft.write_text(json.dumps(header | description), encoding="utf-8")
+class Epoch(TypedDict):
+    loss: float  # a sentence and member
+    dev_score: float | None
+    seconds: float  # of CPU time, without the dev score
+
+
+class Description(msgspec.Struct, omit_defaults=True, kw_only=True):
+    """What ``model.json`` says of any model."""
+
+    task: ClassVar[Task]
+    weights: str = ""
+    settings: Settings
+    history: list[Epoch]
+
+    @classmethod
+    def format(cls) -> formats.Format[Self]:
+        return formats.Format(f"treeproj-{cls.task}", 1, cls)
+
+
+def reserved(folder: Path) -> AbstractContextManager[None]:
+    refusal = f"another training or save is writing to {folder}; wait for it, or use another folder"
+    return formats.locked(folder / ".lock", refusal)
+
+
+def write(folder: Path, description: Description, tensors: dict[str, Tensor]) -> None:
+    """The folder must be ``reserved``."""
+    data = formats.pack_tensors(tensors)
+    description.weights = _name_of(data)
+    formats.write_bytes(folder / description.weights, data)
+    description.format().write(folder / "model.json", description)
     for file in folder.iterdir():
-        if _WEIGHTS.fullmatch(file.name) and file.name != name:
+        if _WEIGHTS.fullmatch(file.name) and file.name != description.weights:
             file.unlink()
 
 
-def load[Model](
-    folder: Folder, kind: str, build: Callable[[dict[str, Any], dict[str, Tensor]], Model]
+def read[Told: Description, Model](
+    folder: Folder, told: type[Told], build: Callable[[Told, dict[str, Tensor]], Model]
 ) -> Model:
     """``build(description, tensors)``, with a ValueError for whatever is wrong with the files."""
-    path = Path(folder, DESCRIPTION)
-    if not path.is_file():
-        raise ValueError(f"{folder} holds no {kind}: there is no {DESCRIPTION} in it")
+    if not (path := Path(folder, "model.json")).is_file():
+        raise ValueError(f"{folder} holds no {told.task}: there is no {path.name} in it")
+    description = told.format().read(path)
+    if not _WEIGHTS.fullmatch(name := description.weights):
+        raise formats.DamagedError(path, "it names no file of weights")
+    if _name_of(data := Path(folder, name).read_bytes()) != name:
+        raise formats.DamagedError(Path(folder, name), "it does not match the digest in its name")
     try:
-        description = json.loads(path.read_text(encoding="utf-8-sig"))
-        if description["format"] != f"treeproj-{kind}":
-            raise ValueError(f"it holds a {description['format']}")
-        if description["version"] > VERSION:
-            raise ValueError(
-                f"its format is version {description['version']}; upgrade treeproj_fast"
-            )
-        name = description["weights"]
-        if (
-            not _WEIGHTS.fullmatch(name)
-            or _name_of(data := Path(folder, name).read_bytes()) != name
-        ):
-            raise ValueError(f"{name} is damaged")
         return build(description, safetensors.torch.load(data))
     except ValueError as error:
-        raise ValueError(f"cannot load a {kind} from {folder}: {error}") from None
-    except (
-        LookupError,
-        TypeError,
-        AttributeError,
-        AssertionError,
-        RuntimeError,
-        safetensors.SafetensorError,
-    ) as error:
-        raise ValueError(f"cannot load a {kind} from {folder}: it is damaged ({error!r})") from None
-
-
-def pack(tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
-    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    return safetensors.torch.save(plain, metadata)
+        raise ValueError(f"cannot load a {told.task} from {folder}: {error}") from None
+    except (LookupError, RuntimeError, safetensors.SafetensorError) as error:
+        raise formats.DamagedError(path, f"it does not fit its weights ({error!r})") from None
 
 
 def _name_of(data: bytes) -> str:
     return f"weights-{hashlib.sha256(data).hexdigest()[:16]}.safetensors"
+
+
+class _Progress(msgspec.Struct):
+    fingerprint: str
+    history: list[tuple[float, float | None, float]]
+
+
+_PROGRESS = formats.Format("treeproj-checkpoint", 2, _Progress)
+# Version 1 had no header, but these three entries in the file's metadata.
+_VERSION_1 = '{{"version": {version}, "fingerprint": "{fingerprint}", "history": {history}}}'
+
+
+class Checkpoint:
+    """An unfinished training in a ``reserved`` folder."""
+
+    def __init__(self, folder: Path, settings: Settings, data: Iterable[object]) -> None:
+        digest = hashlib.sha256(json.dumps(asdict(settings)).encode())
+        for item in data:
+            digest.update(ascii(item).encode())
+        self.path, self._fingerprint = folder / "checkpoint.safetensors", digest.hexdigest()
+
+    def read(self, overwrite: bool) -> tuple[dict[str, Tensor], list[Epoch]]:
+        """This run's latest state, or nothing. What is not this run's needs ``overwrite``."""
+        folder = self.path.parent
+        if not self.path.exists():
+            if (folder / "model.json").exists() and not overwrite:
+                raise ValueError(f"{folder} already holds a model; pass --overwrite to replace it")
+            return {}, []
+        try:
+            tensors, metadata = formats.read_tensors(self.path)
+            header = metadata.get("header") or _VERSION_1.format_map(defaultdict(str, metadata))
+            progress = _PROGRESS.decode(header, self.path, format=_PROGRESS.name)
+            if progress.fingerprint != self._fingerprint:
+                raise ValueError(
+                    f"{folder} holds an unfinished run on other data or settings, "
+                    "which that run's command resumes"
+                )
+        except ValueError as error:
+            if overwrite:
+                return {}, []
+            raise ValueError(f"{error}; pass --overwrite to start afresh") from None
+        return tensors, [Epoch(loss=a, dev_score=b, seconds=c) for a, b, c in progress.history]
+
+    def write(self, tensors: dict[str, Tensor], history: list[Epoch]) -> None:
+        rows = [(epoch["loss"], epoch["dev_score"], epoch["seconds"]) for epoch in history]
+        header = _PROGRESS.encode(_Progress(self._fingerprint, rows)).decode()
+        formats.write_bytes(self.path, formats.pack_tensors(tensors, {"header": header}))
+
+    def remove(self) -> None:
+        drafts = self.path.parent.glob(formats.DRAFTS.replace("*", "*.safetensors.*"))
+        for file in (self.path, *drafts):
+            file.unlink(missing_ok=True)

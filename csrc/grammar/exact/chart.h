@@ -1,4 +1,4 @@
-// The unpruned chart of a Gaussian-mixture grammar. grammar/exact.py drives it, a width at a time.
+// The unpruned chart of a Gaussian-mixture grammar. grammar/inference/chart.py drives it.
 // A span's row holds its inside function's overlap with every child slot, divided by 2^exponent.
 #pragma once
 

@@ -11,34 +11,34 @@ struct MixtureOverlap {
   static constexpr const char* kName = "mixture_forest";
 
   View<const float, 1> table;
-  Records<Panel> panels;
-  View<const Int, 2> entries;  // [tokens, symbols]: a lexical rule's first row in its panel
+  Records<Panel> panels, lexical_panels;
+  View<const Int, 2> entries;  // [tokens, symbols]: a lexical rule's number
   // Component pruning drops those lighter than `cutoff` times their function's heaviest.
   float cutoff;
-  View<const float, 1> row_weights;  // which the table has multiplied in
-  TP_FIELDS(table, panels, entries, cutoff, row_weights)
+  View<const float, 1> row_weights, lexical_weights;  // which the table has multiplied in
+  TP_FIELDS(table, panels, lexical_panels, entries, cutoff, row_weights, lexical_weights)
 
   Index scratch_bytes() const { return 0; }
 
   void check() const {
-    require(panels.size() == entries.shape[1], "panels must be [symbols]");
+    require(panels.size() == entries.shape[1] && lexical_panels.size() == panels.size(),
+            "panels must be [symbols]");
     require(table.shape[0] <= INT32_MAX, "the overlap table is too large");
   }
 
   void check_indices() const {
-    check_panels(panels, table.shape[0]);
-    for (Index i = 0; i < panels.size(); ++i) {
-      require(within(panels[i].first_row, panels[i].rows, row_weights.shape[0]),
-              "row_weights is too short");
-    }
+    check_panels(panels, table.shape[0], row_weights.shape[0]);
+    check_panels(lexical_panels, table.shape[0], lexical_weights.shape[0]);
   }
 
   void check_cell(const Forest& forest, const Cell& cell) const {
-    const Panel& panel = panels[cell.symbol];
-    bool valid = true;
+    const Panel &panel = panels[cell.symbol], &words = lexical_panels[cell.symbol];
+    bool valid =
+        words.width == panel.width && words.offset >= panel.offset + panel.rows * panel.width;
     for (Int i = cell.first; i < cell.last; ++i) {
       const Production& production = forest.productions[i];
-      valid &= within(local_row(forest, cell, production), production.components, panel.rows);
+      valid &= within(local_row(forest, cell, production), production.components,
+                      panel_of(cell, production).rows);
     }
     for (Int i = 0; i < cell.blocks; ++i) {
       valid &= within(forest.columns[cell.first_block + i], 1, panel.width);
@@ -49,7 +49,7 @@ struct MixtureOverlap {
   TP_INLINE Int row_stride(const Cell& cell) const { return panels[cell.symbol].width; }
 
   TP_INLINE Int first_row(const Forest& forest, const Cell& cell, const Production& rule) const {
-    return panels[cell.symbol].offset + local_row(forest, cell, rule) * row_stride(cell);
+    return panel_of(cell, rule).offset + local_row(forest, cell, rule) * row_stride(cell);
   }
 
   // A rule's last block may hold other rules' slots. They are never read, and their outside is 0.
@@ -142,9 +142,14 @@ struct MixtureOverlap {
   }
 
  private:
-  TP_INLINE Int local_row(const Forest& forest, const Cell& cell, const Production& rule) const {
-    return rule.kind == kLexical ? entries(forest.extent.first_token + cell.start, cell.symbol)
-                                 : rule.row;
+  TP_INLINE const Panel& panel_of(const Cell& cell, const Production& rule) const {
+    return (rule.kind == kLexical ? lexical_panels : panels)[cell.symbol];
+  }
+
+  TP_INLINE Index local_row(const Forest& forest, const Cell& cell, const Production& rule) const {
+    if (rule.kind != kLexical) return rule.row;
+    const Index entry = entries(forest.extent.first_token + cell.start, cell.symbol);
+    return entry * rule.components - lexical_panels[cell.symbol].first_row;
   }
 
   template <class Team, int Count>
@@ -162,9 +167,11 @@ struct MixtureOverlap {
 
   template <class Team>
   TP_BODY Int drop_light_terms(Team& team, const Pass& pass, const Cell& cell, Int terms) const {
-    const Panel panel = panels[cell.symbol];
     const auto mass = [&](const Term& term) {
-      return term.weight * row_weights(panel.first_row + (term.row - panel.offset) / panel.width);
+      const bool lexical = term.row >= lexical_panels[cell.symbol].offset;
+      const Panel panel = (lexical ? lexical_panels : panels)[cell.symbol];
+      const Int row = panel.first_row + (term.row - panel.offset) / panel.width;
+      return term.weight * (lexical ? lexical_weights : row_weights)(row);
     };
     Int kept = 0;
     if (team.leader()) {

@@ -211,6 +211,7 @@ struct Prune : Kernel {
           const Index at = symbol * pitch + span;
           if (passes(top[at] * top_outside[at]))
             kept[span * symbols + symbol] = span_kept[span] = 1;
+          if (passes(base[at] * base_outside[at])) span_kept[span] = 1;
         }
       }
       first_step.assign(symbols + 1, 0);

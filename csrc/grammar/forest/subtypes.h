@@ -13,9 +13,9 @@ struct SubtypeOverlap {
   // Rows of one weight a parent subtype, padded to whole blocks. From its `row` on, a rule has one
   // for each choice of its children's subtypes.
   View<const float, 1> table;
-  View<const Int, 2> entries;  // [tokens, symbols]: a lexical rule's row
-  Int subtypes;
-  TP_FIELDS(table, entries, subtypes)
+  View<const Int, 2> entries;  // [tokens, symbols]: a lexical rule's row, past the rule_rows
+  Int rule_rows, subtypes;
+  TP_FIELDS(table, entries, rule_rows, subtypes)
 
   TP_INLINE Int width() const { return round_up(subtypes, kBlock); }
   Index scratch_bytes() const { return 2 * sizeof(float) * width() * width(); }
@@ -125,7 +125,8 @@ struct SubtypeOverlap {
 
   TP_INLINE Shape shape_of(const Forest& forest, const Cell& cell, const Production& rule) const {
     if (rule.kind == kLexical) {
-      return {Index(entries(forest.extent.first_token + cell.start, cell.symbol)) * width(), 1, 1};
+      const Index entry = entries(forest.extent.first_token + cell.start, cell.symbol);
+      return {(rule_rows + entry) * width(), 1, 1};
     }
     return {Index(rule.row) * width(), subtypes, rule.kind == kBinary ? subtypes : 1};
   }

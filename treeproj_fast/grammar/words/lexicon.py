@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from treeproj_fast.grammar.settings import MIXTURES, Settings
-from treeproj_fast.grammar.vocabulary import ENDING, WORD, Tokens, Vocabulary
+from treeproj_fast.grammar.settings import Settings
+from treeproj_fast.grammar.words.vocabulary import ENDING, WORD, Tokens, Vocabulary
 
 FEATURE_DROPOUT = 2.0
 DROPOUT = 0.45
@@ -63,11 +63,12 @@ class WordEncoder(nn.Module):
 class LearnedLexicon(nn.Module):
     """Some numbers for each (token, tag), and the log weight that counting gives the pair."""
 
-    def __init__(self, vocabulary: Vocabulary, embedding: int, outputs: int) -> None:
+    def __init__(self, vocabulary: Vocabulary, settings: Settings, outputs: int) -> None:
         super().__init__()
+        assert settings.embedding
         self.tags = vocabulary.tags
-        self.encoder = WordEncoder(vocabulary, embedding)
-        self.output = nn.Linear(2 * embedding, self.tags * outputs)
+        self.encoder = WordEncoder(vocabulary, settings.embedding)
+        self.output = nn.Linear(2 * settings.embedding, self.tags * outputs)
 
     def read(self, tokens: Tokens, places: Tensor, tags: Tensor) -> tuple[Tensor, Tensor]:
         device = self.output.weight.device
@@ -79,17 +80,12 @@ class LearnedLexicon(nn.Module):
 class MixtureLexicon(LearnedLexicon):
     """A Gaussian mixture for each (token, tag)."""
 
-    def __init__(
-        self,
-        vocabulary: Vocabulary,
-        embedding: int,
-        components: int,
-        dimensions: int,
-        diagonal: bool,
-    ) -> None:
-        sizes = [1, dimensions, dimensions if diagonal else 1]
-        super().__init__(vocabulary, embedding, components * sum(sizes))
-        self.components, self.dimensions, self._sizes = components, dimensions, sizes
+    def __init__(self, vocabulary: Vocabulary, settings: Settings) -> None:
+        assert settings.dimensions
+        self.components, self.dimensions = settings.lexical_components, settings.dimensions
+        self.sigmas = self.dimensions if settings.kind.diagonal else 1
+        self._sizes = [1, self.dimensions, self.sigmas]
+        super().__init__(vocabulary, settings, self.components * sum(self._sizes))
 
     def forward(self, tokens: Tokens, places: Tensor, tags: Tensor) -> Mixtures:
         outputs, counted = self.read(tokens, places, tags)
@@ -135,15 +131,3 @@ class CountedLexicon(nn.Module):
         overall = counts.sum(0) / counts.sum((0, 2))[:, None]
         counts = counts + (2 * smoothing + 1e-6) * overall
         self.log_ratio.copy_((counts / counts.sum(2, keepdim=True) / overall).log())
-
-
-def new_lexicon(
-    vocabulary: Vocabulary, settings: Settings
-) -> MixtureLexicon | SubtypeLexicon | CountedLexicon:
-    assert settings.embedding and settings.dimensions
-    if settings.model in MIXTURES:
-        sizes = settings.embedding, settings.lexical_components, settings.dimensions
-        return MixtureLexicon(vocabulary, *sizes, settings.is_diagonal)
-    if settings.is_generative:
-        return CountedLexicon(vocabulary, settings.subtypes)
-    return SubtypeLexicon(vocabulary, settings.embedding, settings.subtypes)

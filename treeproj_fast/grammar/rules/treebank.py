@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeproj_fast.grammar.rules import ROOT, Kind, RuleSet, Symbol, anchor_key
+from treeproj_fast.grammar.rules.ruleset import ROOT, Kind, RuleSet, Symbol, anchor_key
 from treeproj_fast.trees import Tree
 
 UNTAGGED = ""
 """The label of the one tag of a treebank that has none."""
+_NO_ANCHORS = np.zeros(0, np.int64)
 
 
 class Stack(NamedTuple):
@@ -71,6 +72,7 @@ class Transcriber:
                 self._numbers.setdefault(Symbol(label, "tag"), number)
             if role == "part":
                 self._numbers.setdefault(Symbol("@" + label, "phrase"), number)
+        self._tag_numbers = {symbol: at for at, symbol in enumerate(rules.tags)}
         self._steps = {}
         for index, step in enumerate(rules.steps):
             below = {
@@ -81,10 +83,13 @@ class Transcriber:
             self._steps[step.kind, step.parent, *below] = index
         self._tagged = any(rules.symbols[tag].label != UNTAGGED for tag in rules.tags)
 
-    def anchors(self, stacks: Sequence[Stack]) -> np.ndarray | None:
-        """The tree's anchor keys in ascending order, or None if the rules cannot derive it."""
+    def anchors(self, stacks: Sequence[Stack], allowed: np.ndarray) -> np.ndarray:
+        """The tree's anchor keys in ascending order; none if the rules cannot derive it.
+
+        ``allowed`` is [words, tags]: whether there is such a lexical rule.
+        """
         if not is_derivable(stacks):
-            return None
+            return _NO_ANCHORS
         steps, keys, tops = self._steps, [], list[int]()
         try:
             for symbols, start, end, children in stacks:
@@ -92,21 +97,18 @@ class Transcriber:
                 if children:
                     step = steps[Kind.BINARY, numbers[0], tops[children[0]], tops[children[1]]]
                     keys.append(anchor_key(start, end, step, stacks[children[0]].end))
-                else:
+                elif allowed[start, self._tag_numbers[numbers[0]]]:
                     keys.append(anchor_key(start, end, steps[Kind.LEXICAL, numbers[0]]))
+                else:
+                    return _NO_ANCHORS
                 if len(numbers) > 1:
                     kind = Kind.UNARY if len(numbers) == 2 else Kind.CHAIN
                     keys.append(anchor_key(start, end, steps[kind, *reversed(numbers)]))
                 tops.append(numbers[-1])
             keys.append(anchor_key(0, stacks[-1].end, steps[Kind.ROOT, self._rules.root, tops[-1]]))
         except KeyError:
-            return None
+            return _NO_ANCHORS
         return np.array(sorted(keys), dtype=np.int64)
-
-    def tag_numbers(self, stacks: Sequence[Stack]) -> list[int]:
-        """The places among ``rules.tags`` of a derivable tree's tags."""
-        lowest = [stack.symbols[0] for stack in stacks if not stack.children]
-        return [self._rules.tags.index(self._numbers[symbol]) for symbol in lowest]
 
     def tree(
         self, words: Sequence[str], nodes: Iterable[Sequence[int]], binarised: bool = False

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeproj_fast.grammar.rules import Kind, RuleSet, anchor_key, anchor_of
+from treeproj_fast.grammar.rules.ruleset import Kind, RuleSet, anchor_key, anchor_of
 
 
 class Derivation(NamedTuple):

@@ -1,5 +1,6 @@
 """The plain PCFG whose posteriors decide which anchored steps a latent grammar sees."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,8 +8,16 @@ import torch
 from torch import Tensor
 
 from treeproj_fast import kernels
-from treeproj_fast.grammar.passes import offsets_of, sum_by_sentence
-from treeproj_fast.grammar.rules import Kind, RuleSet, anchor_of, int_table
+from treeproj_fast.batching import offset_tensor, run_sums
+from treeproj_fast.grammar.rules.ruleset import (
+    ROOT,
+    Kind,
+    Rule,
+    RuleSet,
+    Symbol,
+    anchor_of,
+    int_table,
+)
 
 _ANCHORS_PER_WORD = 1500
 _MOST_ANCHORS = 20_000_000
@@ -53,12 +62,27 @@ class Pcfg:
             "unary_links": len(chains),
         }
 
+    @classmethod
+    def counted(cls, counts: Counter[tuple[Symbol, ...]], most_components: int) -> "Pcfg":
+        """A rule's components grow with the root of its count: most are seen once or twice."""
+        symbols = [*sorted({symbol for rule in counts for symbol in rule} - {ROOT}), ROOT]
+        number, totals = {symbol: at for at, symbol in enumerate(symbols)}, Counter[Symbol]()
+        for (parent, *_), count in counts.items():
+            totals[parent] += count
+        rules, weights = [], []
+        for (parent, *children), count in sorted(counts.items()):
+            components = min(most_components, round(0.7 * count**0.5))
+            rules.append(Rule(number[parent], tuple(map(number.__getitem__, children)), components))
+            weights.append(count / totals[parent])
+        tags = [at for at, symbol in enumerate(symbols) if symbol.role == "tag"]
+        return cls(RuleSet(symbols, rules, tags), torch.tensor(weights))
+
     def log_weights(self, anchors: np.ndarray, lexical: Tensor) -> np.ndarray:
         """Of one sentence's anchors. ``lexical`` is [words, tags] log weights."""
         starts, _, steps, _ = anchor_of(torch.from_numpy(anchors))
         parents, kinds = self.rules.step_table[steps, :2].T
         words = kinds == Kind.LEXICAL
-        tags = torch.searchsorted(torch.tensor(self.rules.tags), parents[words])
+        tags = torch.searchsorted(self.rules.tag_symbols, parents[words])
         weights = self.step_weights[steps].log()
         weights[words] = lexical[starts[words], tags]
         return weights.numpy()
@@ -77,7 +101,7 @@ class Pcfg:
         """
         peaks = lexical.amax(1, keepdim=True).nan_to_num(neginf=0.0)
         weights = torch.zeros(len(lexical), len(self.rules.symbols))
-        weights[:, list(self.rules.tags)] = (lexical - peaks).exp()
+        weights[:, self.rules.tag_symbols] = (lexical - peaks).exp()
         longest, padded = max(lengths), None
         if span_scores is not None:
             padded = torch.zeros(len(lengths), longest, longest)
@@ -86,14 +110,14 @@ class Pcfg:
         counts, log_inside = torch.empty(len(lengths), dtype=torch.int64), torch.empty(len(lengths))
         room = [_ANCHORS_PER_WORD * length for length in lengths]
         while True:
-            capacities = offsets_of(room)
+            capacities = offset_tensor(room)
             anchors = torch.empty(sum(room), dtype=torch.int64)
             kernels.run(
                 "prune",
                 **self._tables,
                 lexical=weights,
                 span_scores=padded,
-                tokens=offsets_of(lengths),
+                tokens=offset_tensor(lengths),
                 capacities=capacities,
                 longest=longest,
                 threshold=threshold,
@@ -111,4 +135,4 @@ class Pcfg:
                 )
         keys = anchors.numpy()
         kept = [keys[at : at + n].copy() for at, n in zip(capacities.tolist(), counts.tolist())]
-        return kept, log_inside + sum_by_sentence(peaks[:, 0], lengths)
+        return kept, log_inside + run_sums(peaks[:, 0], lengths)

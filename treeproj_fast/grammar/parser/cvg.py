@@ -4,23 +4,30 @@ A binary node's vector is p = tanh(W[B, C] [b; c; 1]). It scores v[B, C] . p, on
 log product of posteriors.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import ClassVar, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from treeproj_fast.grammar import kbest
-from treeproj_fast.grammar.forest import Nodes
-from treeproj_fast.grammar.lexicon import WordEncoder
-from treeproj_fast.grammar.passes import offsets_of
-from treeproj_fast.grammar.rules import Kind, RuleSet, anchor_of
-from treeproj_fast.grammar.vocabulary import Tokens, Vocabulary
+from treeproj_fast.batching import offsets_of
+from treeproj_fast.grammar.inference.interface import Best
+from treeproj_fast.grammar.parser import kbest
+from treeproj_fast.grammar.parser.candidates import prune
+from treeproj_fast.grammar.parser.grammar import Batch, Grammar
+from treeproj_fast.grammar.rules.pcfg import Pcfg
+from treeproj_fast.grammar.rules.ruleset import Kind, anchor_of
+from treeproj_fast.grammar.settings import Pruning, Settings
+from treeproj_fast.grammar.weights.member import Layout, Member, Potentials, Rates
+from treeproj_fast.grammar.words.lexicon import WordEncoder
+from treeproj_fast.grammar.words.vocabulary import Tokens, Vocabulary
 
 K_BEST = 50
 MARGIN = 0.3
 """What each wrong step of a rival adds to its score in training."""
+_UNLIKELY = -7.0  # a log posterior; leaving such rules out makes k-best search many times faster
 
 
 class Candidates(NamedTuple):
@@ -31,14 +38,19 @@ class Candidates(NamedTuple):
     scores: np.ndarray  # under the LVG
     errors: np.ndarray  # steps that the gold tree lacks
 
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self)
 
-class Reranker(nn.Module):
-    def __init__(
-        self, rules: RuleSet, vocabulary: Vocabulary, embedding: int, dimensions: int
-    ) -> None:
+
+class Reranker(Member):
+    rates: ClassVar[Rates] = {"composition": (0.005, 0.3), "scorer": (0.02, 0.3)}
+
+    def __init__(self, pcfg: Pcfg, vocabulary: Vocabulary, settings: Settings) -> None:
         super().__init__()
-        self.rules = rules
-        pairs = sorted({rule.children for rule in rules.rules if len(rule.children) == 2})
+        self.rules, embedding, dimensions = pcfg.rules, settings.embedding, settings.dimensions
+        assert embedding and dimensions
+        pairs = sorted({rule.children for rule in self.rules.rules if len(rule.children) == 2})
         self._pairs = {pair: number for number, pair in enumerate(pairs)}
         self.encoder = WordEncoder(vocabulary, embedding)
         self.word_vectors = nn.Linear(2 * embedding, dimensions)
@@ -48,6 +60,9 @@ class Reranker(nn.Module):
         )
         self.scorer = nn.Parameter(torch.zeros(len(pairs), dimensions + 1))
         self.log_base_weight = nn.Parameter(torch.zeros(1))
+
+    def potentials(self, tokens: Tokens, places: Tensor, tags: Tensor) -> Potentials:
+        raise ValueError("a CVG only reranks parses: it has no inside score")
 
     def candidates(
         self, parses: list[kbest.Derivation], words: int, gold: np.ndarray | None = None
@@ -119,24 +134,7 @@ class Reranker(nn.Module):
             )
         return torch.stack(losses).sum()
 
-    @staticmethod
-    def choose(
-        members: Sequence["Reranker"], tokens: Tokens, rivals: Sequence[list[kbest.Derivation]]
-    ) -> tuple[list[Nodes], list[float]]:
-        """Each sentence's best parse by the members' summed scores, and that sum."""
-        first, found, totals = members[0], list[Nodes](), []
-        for own, parses in zip(tokens.split(), rivals):
-            if not parses:
-                found.append([])
-                totals.append(-torch.inf)
-                continue
-            candidates = [first.candidates(parses, own.lengths[0])]
-            scores = torch.stack([member(own, candidates)[0] for member in members]).sum(0)
-            found.append(first._nodes(parses[int(scores.argmax())]))
-            totals.append(float(scores.max()))
-        return found, totals
-
-    def _nodes(self, parse: kbest.Derivation) -> Nodes:
+    def nodes(self, parse: kbest.Derivation) -> list[list[int]]:
         nodes, pending = [], [parse]
         while pending:
             subtree = pending.pop()
@@ -148,3 +146,58 @@ class Reranker(nn.Module):
                 if step.kind == Kind.CHAIN:
                     nodes.append([step.right, start, end, False])
         return nodes
+
+
+class Cvg(Grammar):
+    """Its members rerank the best parses of ``base``, an LVG that is trained first."""
+
+    def __init__(
+        self, pcfg: Pcfg, vocabulary: Vocabulary, members: Sequence[Reranker], settings: Settings
+    ) -> None:
+        super().__init__(pcfg, vocabulary, members, settings)
+        own = replace(settings, model="lvg-g", members=1, epochs=3, decay=1.0)
+        self.base = Grammar.untrained(pcfg, vocabulary, own)
+
+    @property
+    def layout(self) -> Layout:
+        return self.base.layout
+
+    def stages(self) -> list[Grammar]:
+        return [self.base, self]
+
+    def rivals(self, tokens: Tokens, gold: Sequence[np.ndarray]) -> list[Candidates]:
+        parses = self._base_parses(tokens, self.base.rivals(tokens, gold), K_BEST)
+        return list(map(self._rerankers[0].candidates, parses, tokens.lengths, gold))
+
+    def training_losses(
+        self, tokens: Tokens, gold: Sequence[np.ndarray], rivals: Sequence[Candidates]
+    ) -> Iterator[Tensor]:
+        return (member.loss(tokens, rivals) for member in self._rerankers)
+
+    def _best(self, batch: Batch) -> list[Best]:
+        first, pruning, found = self._rerankers[0], batch.pruning or Pruning(0.0), []
+        anchors = prune(self.pcfg, batch.tokens, Pruning(pruning.threshold), batch.guides)
+        each = self._base_parses(batch.tokens, anchors, pruning.k_best or K_BEST)
+        for own, parses in zip(batch.tokens.split(), each):
+            found.append(Best())
+            if parses:
+                candidates = [first.candidates(parses, own.lengths[0])]
+                scores = torch.stack([member(own, candidates)[0] for member in self.members]).sum(0)
+                found[-1] = Best(first.nodes(parses[int(scores.argmax())]), float(scores.max()))
+        return found
+
+    @property
+    def _rerankers(self) -> Sequence[Reranker]:
+        return cast("Sequence[Reranker]", self.members)
+
+    @torch.no_grad()
+    def _base_parses(
+        self, tokens: Tokens, anchors: Sequence[np.ndarray], count: int
+    ) -> list[list[kbest.Derivation]]:
+        """Each sentence's best parses among its likely anchors, by their products of posteriors."""
+        forests, found = self.base.forests(tokens, rivals=anchors, name_edges=True), []
+        for keys, scores in forests.scored_anchors(self.base.potentials(forests)):
+            likely = scores > _UNLIKELY
+            parses = kbest.k_best(self.rules, keys[likely], scores[likely], count)
+            found.append(parses or kbest.k_best(self.rules, keys, scores, count))
+        return found

@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain, count, cycle, groupby, islice, repeat
 from operator import getitem, itemgetter
 from typing import NamedTuple
@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-Words = Sequence[str]
+type Words = Sequence[str]
+type Sentences = Iterable[str | Words]
 
 RARE = 10
 """Words seen at most this often stand for the unseen ones."""
@@ -66,7 +67,7 @@ def features_of(word: str) -> tuple[str, ...]:
     )
 
 
-def words_of(sentences: Iterable[str | Words], limit: float = math.inf) -> list[Words]:
+def words_of(sentences: Sentences, limit: float = math.inf) -> list[Words]:
     """Strings are split on white space."""
     if isinstance(sentences, str):
         raise ValueError("give a list of sentences, not one string")
@@ -78,20 +79,6 @@ def words_of(sentences: Iterable[str | Words], limit: float = math.inf) -> list[
         if len(words) > limit:
             raise ValueError(f"sentence {at} has {len(words)} words; the limit is {limit}")
     return result
-
-
-def batches_of(order: Iterable[int], sizes: Sequence[int], budget: int) -> Iterator[list[int]]:
-    """Runs of ``order`` whose sizes fit the budget, or that are one sentence."""
-    batch: list[int] = []
-    total = 0
-    for at in order:
-        if batch and total + sizes[at] > budget:
-            yield batch
-            batch, total = [], 0
-        batch.append(at)
-        total += sizes[at]
-    if batch:
-        yield batch
 
 
 def _distinct[Item](items: list[Item]) -> tuple[list[Item], Tensor]:

@@ -6,7 +6,7 @@ one pass over the splits (``csrc/grammar/exact/splits.h``) and one matrix produc
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
@@ -14,50 +14,69 @@ import torch
 from torch import Tensor
 
 from treeproj_fast import kernels
-from treeproj_fast.grammar.chart_plan import ChartPlan, Products
-from treeproj_fast.grammar.forest import NODES_PER_WORD, Nodes, read_nodes
-from treeproj_fast.grammar.passes import Potentials
+from treeproj_fast.batching import offset_tensor
+from treeproj_fast.grammar.inference.chart_plan import ChartPlan, Products
+from treeproj_fast.grammar.inference.interface import Best, Inference, run_decoder
+from treeproj_fast.grammar.weights.member import Potentials
+from treeproj_fast.grammar.words.vocabulary import Tokens
 
 _TINY = 1e-37
 
 
 class Arena:
-    """Memory that one batch's chart hands on to the next. Fresh pages cost as much as the sums."""
+    """Memory that one batch's charts hand on to the next. Fresh pages cost as much as the sums."""
 
-    def __init__(self, floats: int, device: torch.device) -> None:
-        self._memory, self._used = torch.empty(floats, device=device), 0
+    def __init__(self, usual: int, device: torch.device) -> None:
+        self._usual, self._memory, self._used = usual, torch.empty(0, device=device), 0
 
-    def reset(self) -> None:
+    def reset(self, floats: int) -> None:
         self._used = 0
+        if floats > len(self._memory):
+            self._memory = self._memory.new_empty(0)  # frees the smaller one first
+            self._memory = self._memory.new_empty(max(floats, self._usual))
 
     def take(self, *shape: int) -> Tensor:
         start, self._used = self._used, self._used + math.prod(shape)
         return self._memory[start : self._used].view(shape)
 
 
-class Chart:
-    """The charts of a batch of sentences, one for each member of a product.
+class Charts(Inference[list[Best]]):
+    """Every tree of each sentence. Between passes it holds no chart, unless given an ``arena``."""
 
-    ``tagged`` says which lexical rules the members' potentials hold, with ``components`` each.
-    """
+    def __init__(self, plan: ChartPlan, tokens: Tokens, members: int, arena: Arena | None) -> None:
+        self.plan, self.tokens, self.members, self.arena = plan, tokens, members, arena
+        self.lengths, self.count = tokens.lengths, len(tokens.lengths)
+        self.tags, self.places = tokens.scores.isfinite().T.nonzero().T
 
-    def __init__(
-        self,
-        plan: ChartPlan,
-        lengths: Sequence[int],
-        tagged: Tensor,
-        components: int,
-        members: int = 1,
-        arena: Arena | None = None,
-    ) -> None:
-        self.plan, self.components, device = plan, components, plan.device
-        arena = arena or Arena(sum(plan.floats_needed(n, members) for n in lengths), device)
-        arena.reset()
-        sizes = torch.tensor(lengths)
+    def inside(self, potentials: Potentials) -> Tensor:
+        return _Pass(self, 1).inside(0, _Panels(self.plan, potentials))
+
+    def gradient(self, potentials: Potentials, weights: Tensor) -> tuple[Tensor, Tensor]:
+        filled, panels = _Pass(self, 1), _Panels(self.plan, potentials)
+        changes = _Panels(self.plan, potentials._replace(table=torch.zeros_like(panels.table)))
+        log_inside = filled.inside(0, panels)
+        filled.outside(0, panels, changes, weights[:, None])
+        return log_inside, changes.table
+
+    def decode(self, members: Iterable[Potentials]) -> list[Best]:
+        filled, insides = _Pass(self, self.members), []
+        for at, potentials in enumerate(members):
+            insides.append(filled.inside(at, panels := _Panels(self.plan, potentials)))
+            filled.outside(at, panels)
+        return filled.decode(insides)
+
+
+class _Pass:
+    """The charts of a batch, one for each member of a product."""
+
+    def __init__(self, batch: Charts, members: int) -> None:
+        self.plan, self.lengths = plan, lengths = batch.plan, batch.lengths
+        device, sizes = plan.device, torch.tensor(lengths)
+        arena = batch.arena or Arena(0, device)
+        arena.reset(sum(plan.floats_needed(n, members) for n in lengths))
         counts = (sizes - torch.arange(max(lengths))[:, None]).clamp_min(0)
-        first = (counts.flatten().cumsum(0).view_as(counts) - counts).T.contiguous()
+        first = offset_tensor(counts.flatten())[:-1].view_as(counts).T.contiguous()
         self.tokens, self.spans = sum(lengths), int(counts.sum())
-        self.starts = first[:, 0].tolist()
         edges = [*(first[0] - self.tokens).tolist(), self.spans - self.tokens]
         self.widths = [slice(a, b) for a, b in pairwise(edges[1:])]  # among the wide spans
         whole = first[torch.arange(len(sizes)), sizes - 1]
@@ -65,11 +84,8 @@ class Chart:
         self.short, self.long = (
             rows.nonzero()[:, 0].to(device) for rows in (sizes == 1, sizes > 1)
         )
-        self.tokens_of = {
-            tag: found.to(device)
-            for tag in plan.rules.tags
-            if len(found := tagged[:, tag].nonzero()[:, 0])
-        }
+        by_tag = batch.places.to(device).split(batch.tags.bincount().tolist())
+        self.tokens_of = {tag: own for tag, own in zip(plan.rules.tags, by_tag) if len(own)}
         wide, unary = self.spans - self.tokens, len(plan.unary_columns)
         self.words = arena.take(members, self.tokens, plan.columns).zero_()
         self.wide = arena.take(members, wide, plan.wide_columns)
@@ -93,21 +109,18 @@ class Chart:
             "first_spans": first.to(device, torch.int32),
         }
 
-    def inside(self, member: int, table: Tensor, panels: Tensor) -> Tensor:
+    def inside(self, member: int, panel: "_Panels") -> Tensor:
         """Each sentence's log Z, less its tokens' offsets."""
-        plan, panel = self.plan, _Panels(self.plan, table, panels)
-        self.unary_table[member][*plan.chains[:2]] = table[panel.chain_offsets()]
+        plan = self.plan
+        self.unary_table[member][*plan.chains[:2]] = panel.table[panel.chain_offsets()]
         for tag, tokens in self.tokens_of.items():
-            own = panel.lexical(tag, self.components).sum(1)
+            own = panel.lexical(tag, len(tokens)).sum(1)
             _part(self.words[member], plan.columns_of(tag)).index_copy_(0, tokens, own)
         self._close(member, panel, self.words[member], slice(self.tokens))
         for extent, spans in enumerate(self.widths, 1):
             arguments = self._split_arguments(member, extent)
             kernels.run("split_sums", **arguments, workspace=self.workspace)
-            products, chart = (
-                plan.longer if extent > 1 else plan.two_words,
-                self.wide[member, spans],
-            )
+            products, chart = plan.products_at(extent), self.wide[member, spans]
             panel.multiply(products.forward, self.sums[member, spans], chart)
             self._close(member, panel, chart, self._among_all(spans))
         masses = self.roots[member]
@@ -119,14 +132,16 @@ class Chart:
         return (masses.sum(1).double().log() + exponents * 0.6931471805599453).float()
 
     def outside(
-        self, member: int, table: Tensor, panels: Tensor, weights: Tensor | None = None
-    ) -> Tensor | None:
-        """Leave the posteriors that ``decode`` reads or, given ``weights``, return the table's
-        gradient of sum(weights * log Z). It uses up the inside pass."""
-        plan, panel = self.plan, _Panels(self.plan, table, panels)
-        changes = None if weights is None else _Panels(plan, torch.zeros_like(table), panels)
-        totals = self.roots[member].sum(1, keepdim=True)
-        seeds = torch.where(totals > 0, (1 if weights is None else weights[:, None]) / totals, 0.0)
+        self,
+        member: int,
+        panel: "_Panels",
+        changes: "_Panels | None" = None,
+        weights: Tensor | float = 1.0,
+    ) -> None:
+        """Leave the posteriors that ``decode`` reads, or put the gradient of sum(weights * log Z)
+        in ``changes``. It uses up the inside pass."""
+        plan, totals = self.plan, self.roots[member].sum(1, keepdim=True)
+        seeds = torch.where(totals > 0, weights / totals, 0.0)
         self.roots[member] *= seeds
         words, wide = self.words_outside.zero_(), self.wide_outside.zero_()
         self.pairs_outside.zero_()
@@ -136,7 +151,7 @@ class Chart:
             chart[self.whole[sentences] - before] = rows
 
         for extent, spans in reversed(list(enumerate(self.widths, 1))):
-            products, chart = plan.longer if extent > 1 else plan.two_words, wide[spans]
+            products, chart = plan.products_at(extent), wide[spans]
             outers, posteriors = self.outers[: len(chart)], self.posteriors[: len(chart)].zero_()
             self._open(member, panel, changes, chart, self._among_all(spans))
             panel.multiply(products.backward, chart, outers)
@@ -161,27 +176,25 @@ class Chart:
         for tag, tokens in self.tokens_of.items():
             outer = _part(words, plan.columns_of(tag))[tokens, None]
             if changes:
-                changes.lexical(tag, self.components).copy_(outer)
+                changes.lexical(tag, len(tokens)).copy_(outer)
             else:
-                found = (panel.lexical(tag, self.components) * outer).sum((1, 2))
+                found = (panel.lexical(tag, len(tokens)) * outer).sum((1, 2))
                 lexical[tokens, tag] = found.clamp_min(_TINY)
         if not changes:
             self.lexical += lexical.log()
-            return None
+            return
         changes.root_weights().copy_(
             self.roots[member].sum(0) / panel.root_weights().clamp_min(_TINY)
         )
         chains = self.unary_inside[member].T @ self.unary_outside[member]
-        return changes.table.index_add_(0, panel.chain_offsets(), chains[*plan.chains[:2]])
+        changes.table.index_add_(0, panel.chain_offsets(), chains[*plan.chains[:2]])
 
-    def decode(self) -> tuple[list[Nodes], Tensor]:
-        """Each sentence's max-rule-product tree, and the logarithm of its product."""
-        plan, sentences = self.plan, len(self.starts)
-        best = self.words.new_empty(self.spans, 2, len(plan.rules.symbols) + 1)
-        nodes = self.exponents.new_empty(self.tokens * NODES_PER_WORD, 4)
-        counts, scores = self.exponents.new_empty(sentences), self.words.new_empty(sentences)
-        kernels.run(
+    def decode(self, insides: list[Tensor]) -> list[Best]:
+        plan, best = self.plan, self.words.new_empty(self.spans, 2, self.lexical.shape[1] + 1)
+        return run_decoder(
             "chart_decode",
+            self.lengths,
+            insides,
             **self._geometry,
             words=self.words,
             wide=self.wide,
@@ -198,11 +211,7 @@ class Chart:
             unary_table=self.unary_table,
             best=best,
             choices=self.exponents.new_empty(best.numel(), 2),
-            nodes=nodes,
-            counts=counts,
-            scores=scores,
         )
-        return read_nodes(nodes, counts, self.starts), scores
 
     def _close(self, member: int, panel: "_Panels", chart: Tensor, spans: slice) -> None:
         """Add the chains of one and two unary rules."""
@@ -242,20 +251,25 @@ class Chart:
 class _Panels:
     """An overlap table, or its gradient, seen symbol by symbol."""
 
-    def __init__(self, plan: ChartPlan, table: Tensor, panels: Tensor) -> None:
-        self.plan, self.table, self.panels, self._records = plan, table, panels, panels.tolist()
+    def __init__(self, plan: ChartPlan, potentials: Potentials) -> None:
+        self.plan, self.table = plan, potentials.table.detach()
+        self.panels = potentials.arguments["panels"]
+        self._rules, self._words = (
+            self.panels.tolist(),
+            potentials.arguments["lexical_panels"].tolist(),
+        )
 
-    def matrix(self, symbol: int) -> Tensor:
-        offset, _, rows, _, width = self._records[symbol]
+    def matrix(self, symbol: int, lexical: bool = False) -> Tensor:
+        offset, _, rows, _, width = (self._words if lexical else self._rules)[symbol]
         padded = self.table[offset : offset + rows * width].view(rows, width)
         return padded[:, : self.plan.rules.column_counts[symbol]]
 
     def root_weights(self) -> Tensor:
         return self.matrix(self.plan.rules.root)[:, 0]
 
-    def lexical(self, tag: int, components: int) -> Tensor:
+    def lexical(self, tag: int, tokens: int) -> Tensor:
         """[tokens, components, columns]"""
-        return self.matrix(tag)[self.plan.rules.row_counts[tag] :].unflatten(0, (-1, components))
+        return self.matrix(tag, lexical=True).unflatten(0, (tokens, -1))
 
     def chain_offsets(self) -> Tensor:
         return self.panels[self.plan.chains[2], 0] + self.plan.chains[3]
@@ -281,29 +295,3 @@ def _read(chart: Tensor, columns: Tensor) -> Tensor:
 
 def _write(chart: Tensor, columns: Tensor, values: Tensor) -> None:
     chart.scatter_(1, columns.clamp_max(chart.shape[1] - 1).expand(len(chart), -1), values)
-
-
-def log_inside(
-    plan: ChartPlan, lengths: Sequence[int], tagged: Tensor, components: int, potentials: Potentials
-) -> Tensor:
-    """Each sentence's log Z, less its tokens' offsets, with a gradient for the table."""
-    layout = (plan, lengths, tagged, components)
-    return _LogInside.apply(potentials.table, potentials.arguments["panels"], layout)
-
-
-class _LogInside(torch.autograd.Function):
-    """The backward pass fills the chart again: keeping it would hold megabytes a sentence."""
-
-    @staticmethod
-    def forward(ctx: Any, table: Tensor, panels: Tensor, layout: tuple[Any, ...]) -> Tensor:
-        ctx.layout = layout
-        ctx.save_for_backward(table, panels)
-        return Chart(*layout).inside(0, table, panels)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
-        chart = Chart(*ctx.layout)
-        table, panels = ctx.saved_tensors
-        chart.inside(0, table, panels)
-        return chart.outside(0, table, panels, weights), None, None

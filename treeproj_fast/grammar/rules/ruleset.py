@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from treeproj_fast import kernels
+from treeproj_fast.batching import offset_tensor
 from treeproj_fast.grammar.settings import MAX_COMPONENTS
 
 BLOCK = 8
@@ -77,7 +78,7 @@ class RuleSet:
         self.symbols, self.rules, self.tags = tuple(symbols), tuple(rules), tuple(sorted(tags))
         self.root = len(self.symbols) - 1
         self._check()
-        self.wide = self._wide_symbols()
+        self.tag_symbols, self.wide = torch.tensor(self.tags), self._wide_symbols()
         self.steps = self._steps()
         self.step_table = int_table(self.steps, len(Step._fields))
         self._lay_out()
@@ -142,20 +143,14 @@ class RuleSet:
         # The wide symbols' columns come first: a chart keeps only those for its longer spans.
         order = sorted(range(len(self.symbols)), key=lambda symbol: symbol not in self.wide)
         self.first_columns = torch.empty_like(self.widths)
-        self.first_columns[order] = self.widths[order].cumsum(0) - self.widths[order]
+        self.first_columns[order] = offset_tensor(self.widths[order])[:-1]
         rows = torch.tensor(self.row_counts)
         self.row_symbols = torch.repeat_interleave(rows)
-        self.first_rows = rows.cumsum(0) - rows
+        self.first_rows = offset_tensor(rows)[:-1]
         by_row = (self.first_rows[self.rule_table[:, 0]] + self.rule_table[:, 2]).argsort()
         self.row_rules = by_row.repeat_interleave(self.rule_table[by_row, 1])
-        self.row_children = torch.tensor([len(rule.children) for rule in self.rules])[
-            self.row_rules
-        ]
-
-    def entries(self, tagged: Tensor) -> tuple[Tensor, Tensor]:
-        """The tokens and tag numbers of the true entries of [tokens, symbols], by tag."""
-        tags, tokens = tagged[:, list(self.tags)].T.nonzero().T
-        return tokens, tags
+        children = torch.tensor([len(rule.children) for rule in self.rules])
+        self.row_children = children[self.row_rules]
 
     def _rank(self, rule: Rule) -> tuple[Kind, int]:
         return self.kind(rule), sum(child not in self.wide for child in rule.children)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from treeproj_fast import kernels
-from treeproj_fast.grammar.rules import Kind, RuleSet, int_table
+from treeproj_fast.batching import offsets_of
+from treeproj_fast.grammar.rules.ruleset import Kind, RuleSet, int_table
 
 _STRIP = 16
 
@@ -53,7 +54,7 @@ class ChartPlan:
                 (number, *at) for at in zip(rows[index], left, right)
             ]
         self.components = int_table([record for run in runs for record in run], 4).to(device)
-        ends = torch.tensor([len(run) for run in runs]).cumsum(0).tolist()
+        ends = offsets_of([len(run) for run in runs])[1:].tolist()
         self.run_ends = dict(zip(("both_end", "right_end", "left_end"), ends))
 
         read: dict[Kind, list[tuple[int, int, int]]] = {Kind.UNARY: [], Kind.ROOT: []}
@@ -82,6 +83,9 @@ class ChartPlan:
     def columns_of(self, symbol: int) -> range:
         first = int(self.rules.first_columns[symbol])
         return range(first, first + self.rules.column_counts[symbol])
+
+    def products_at(self, extent: int) -> Products:
+        return self.longer if extent > 1 else self.two_words
 
     def floats_needed(self, words: int, members: int) -> int:
         """An upper bound on what a sentence takes from a chart's arena."""

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treeproj_fast.grammar.gaussians import GaussianRules, MixtureGrammar
-from treeproj_fast.grammar.lexicon import Mixtures
-from treeproj_fast.grammar.rules import ROOT, Rule, RuleSet, Symbol
-from treeproj_fast.grammar.vocabulary import Tokens, Words
+from treeproj_fast.grammar.rules.pcfg import Pcfg
+from treeproj_fast.grammar.rules.ruleset import ROOT, Rule, RuleSet, Symbol
+from treeproj_fast.grammar.settings import Settings
+from treeproj_fast.grammar.weights.gaussians import GaussianRules, MixtureGrammar
+from treeproj_fast.grammar.words.lexicon import Mixtures
+from treeproj_fast.grammar.words.vocabulary import Tokens, Words
 
-Listing = Sequence[Mapping[str, Any]]
+type Listing = Sequence[Mapping[str, Any]]
 
 _SLOTS = {
     "binary": ("parent", "left", "right"),
@@ -105,7 +107,7 @@ class ListedGrammar(MixtureGrammar):
             dimensions if diagonal else 1,
         )
         super().__init__(above, lexicon, lexicon.log_weight.shape[1])
-        self.diagonal = diagonal
+        self.settings = Settings("gm-lveg-d" if diagonal else "gm-lveg-s", members=1)
         self._outline = [{key: rule[key] for key in ("type", "lhs", "rhs")} for rule in listing]
         with torch.no_grad():
             for rule, views in zip(listing, self._views(gradients=False)):
@@ -115,10 +117,10 @@ class ListedGrammar(MixtureGrammar):
                         for key, target in parts.items():
                             target.copy_(torch.tensor(component[slot][key][: len(target)]))
 
-    def rule_masses(self) -> Tensor:
+    def pcfg(self) -> Pcfg:
         """Each rule's weight with its vectors integrated out: the PCFG that prunes."""
         rules, weights = self.gaussians.rules, self.gaussians.log_weight.detach().exp()
-        return torch.zeros(len(rules.rules)).index_add_(0, rules.row_rules, weights)
+        return Pcfg(rules, torch.zeros(len(rules.rules)).index_add_(0, rules.row_rules, weights))
 
     def listing(self, gradients: bool) -> list[dict[str, Any]]:
         def plain(view: Any) -> Any:
@@ -169,6 +171,21 @@ class ListedGrammar(MixtureGrammar):
                 }
                 for k, weight in enumerate(weights)
             ]
+
+
+def small_listing() -> Listing:
+    """Every type of rule over the words "a" and "b", with the same random Gaussians each time."""
+    generator = torch.Generator().manual_seed(0)
+
+    def component(kind: str) -> dict[str, Any]:
+        values = zip(_SLOTS[kind], torch.rand(3, 2, 2, generator=generator).tolist())
+        return {"log_weight": 1.0} | {s: {"mu": mu, "log_sigma": own} for s, (mu, own) in values}
+
+    rules = "root ROOT S, binary S S S, binary S T S, unary S T, lexical T a, lexical T b"
+    return [
+        {"type": kind, "lhs": lhs, "rhs": rhs, "components": [component(kind), component(kind)]}
+        for kind, lhs, *rhs in map(str.split, rules.split(","))
+    ]
 
 
 def _checked_gaussians(listing: Listing) -> Iterator[Mapping[str, Any]]:

@@ -1,0 +1,192 @@
+"""The one training loop: Adam or EM, the best epoch by a dev score, and resuming after a kill."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from treeproj_fast.grammar import storage
+from treeproj_fast.grammar.product import Product
+from treeproj_fast.resuming import optimiser_state, restore_optimiser, seeded
+
+EM_STEPS_AN_EPOCH = 10
+_EM_BATCH = 2048
+_WARM_UP = 30
+# Where the gold analysis has no rival, loss and gradient are rounding error. Adam would scale that
+# up to whole steps, all in one direction, until the weights overflow.
+_ROUNDING = 1e-4
+_LEXICON_RATES = {"embeddings": (0.02, 0.2), "lexicon": (0.002, 0.02)}
+_OTHER_RATES = {"": (0.002, 0.02)}
+
+type Report = Callable[[str], object]
+
+
+class TrainingSet(Protocol):
+    """Sentences, prepared for a model."""
+
+    score_name: str
+
+    def __len__(self) -> int: ...
+
+    def losses(self, indices: Sequence[int]) -> Iterator[Tensor]:
+        """Each member's summed loss on these sentences."""
+
+    def dev_score(self) -> float | None:
+        """Higher is better. None without a dev set."""
+
+
+def fit(
+    stages: Sequence[tuple[Product, TrainingSet]],
+    data: Iterable[object],
+    out: storage.Folder | None,
+    overwrite: bool,
+    report: Report | None,
+) -> None:
+    """Train each model in turn, and save the last in ``out``, where it is also checkpointed.
+
+    The others are parts of it that are quick to train again. ``data`` tells this run from others.
+    """
+    model = stages[-1][0]
+    with storage.reserved(Path(out)) if out is not None else nullcontext():
+        checkpoint = None if out is None else storage.Checkpoint(Path(out), model.settings, data)
+        resumed, model.history = checkpoint.read(overwrite) if checkpoint else ({}, [])
+        for part in stages[:-1]:
+            _run_epochs(*part, {}, None, report)
+        _run_epochs(*stages[-1], resumed, checkpoint, report)
+        if checkpoint:
+            storage.write(checkpoint.path.parent, *model.stored())
+            checkpoint.remove()
+
+
+def _run_epochs(
+    model: Product,
+    sentences: TrainingSet,
+    resumed: dict[str, Tensor],
+    checkpoint: storage.Checkpoint | None,
+    report: Report | None,
+) -> None:
+    """Go on from ``model.history``, and leave the members at the best epoch."""
+    members, settings, history = nn.ModuleList(model.members), model.settings, model.history
+    assert settings.epochs
+    learner = (_Em if settings.kind.generative else _Adam)(model, sentences)
+    best = _part(resumed, "best.")
+    if resumed:
+        members.load_state_dict(_part(resumed, "now."))
+        if learner.optimiser:
+            restore_optimiser(learner.optimiser, _part(resumed, "learner."))
+        if report:
+            report(f"resuming after epoch {len(history)}")
+    for epoch in range(len(history), settings.epochs):
+        started = time.process_time()
+        name, total = f"epoch {epoch + 1}/{settings.epochs}", len(sentences) * learner.passes
+        bar = tqdm(
+            desc=name, total=total, unit="sentence", leave=False, disable=None if report else True
+        )
+        with seeded(settings.seed * 1_000_003 + epoch + 1), bar, torch.enable_grad():
+            members.train()
+            loss = learner.run_epoch(epoch, bar.update)
+        seconds = time.process_time() - started
+        members.eval()
+        score, now = sentences.dev_score(), members.state_dict()
+        if score is None or all(score >= (earlier["dev_score"] or 0.0) for earlier in history):
+            best = {key: value.clone() for key, value in now.items()}
+        history.append({"loss": loss, "dev_score": score, "seconds": seconds})
+        if checkpoint:
+            moments = optimiser_state(learner.optimiser) if learner.optimiser else {}
+            parts = {"now.": now, "best.": best, "learner.": moments}.items()
+            checkpoint.write({a + b: t for a, part in parts for b, t in part.items()}, history)
+        if report:
+            dev = "" if score is None else f", dev {sentences.score_name} {score:.2f}"
+            report(f"{name}: loss {loss:.3f}{dev}, {seconds:.1f} CPU-seconds")
+    if report and learner.skipped:
+        report(f"skipped {learner.skipped} updates whose gradient was not finite")
+    members.load_state_dict(best)
+
+
+def _part(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {key[len(prefix) :]: value for key, value in tensors.items() if key.startswith(prefix)}
+
+
+class _Adam:
+    """AdamW with a warm-up and a linear fall to zero, which averages out the last updates."""
+
+    def __init__(self, model: Product, sentences: TrainingSet) -> None:
+        settings, self.members, self.sentences = model.settings, model.members, sentences
+        assert settings.epochs and settings.batch
+        self.batch, self.passes, self.skipped = settings.batch, 1, 0
+        self.epoch_steps = math.ceil(len(sentences) / self.batch)
+        self.steps = settings.epochs * self.epoch_steps
+        rates = {**_LEXICON_RATES, **self.members[0].rates, **_OTHER_RATES}
+        groups: dict[str, list[nn.Parameter]] = {}
+        for name, parameter in nn.ModuleList(self.members).named_parameters():
+            groups.setdefault(next(key for key in rates if key in name), []).append(parameter)
+        # The decay stands for a prior, so more data must not mean more of it.
+        decay = settings.decay / max(self.epoch_steps, 200)
+        self.optimiser = torch.optim.AdamW(
+            [
+                {
+                    "params": parameters,
+                    "peak": rates[key][0] * settings.rate,
+                    "weight_decay": rates[key][1] / rates[key][0] * decay,
+                }
+                for key, parameters in groups.items()
+            ],
+            betas=(0.9, 0.99),
+            eps=_ROUNDING,
+            fused=True,
+        )
+
+    def run_epoch(self, epoch: int, advance: Callable[[int], object]) -> float:
+        total, count = 0.0, 0
+        batches = torch.randperm(len(self.sentences)).split(self.batch)
+        for step, indices in enumerate(batches, epoch * self.epoch_steps):
+            pace = min((step + 1) / min(_WARM_UP, self.steps / 4), 1, 1.5 * (1 - step / self.steps))
+            for group in self.optimiser.param_groups:
+                group["lr"] = group["peak"] * pace
+            for member, loss in zip(self.members, self.sentences.losses(indices.tolist())):
+                if not loss.abs() < _ROUNDING:
+                    loss.backward()
+                sums = [p.grad.sum() for p in member.parameters() if p.grad is not None]
+                if torch.stack([loss.detach(), *sums]).sum().isfinite():
+                    total, count = total + float(loss.detach()), count + len(indices)
+                else:  # a tree's weight left float32's range; weight decay will bring it back
+                    member.zero_grad()
+                    self.skipped += 1
+            self.optimiser.step()
+            self.optimiser.zero_grad()
+            advance(len(indices))
+        if 2 * count < len(self.sentences) * len(self.members):
+            raise ValueError("training diverged; try a lower rate or more decay")
+        return total / count
+
+
+class _Em:
+    """The gradient of a log likelihood by log weights is the E-step's expected counts. Each module
+    with parameters has the M-step, as ``maximise(smoothing)``."""
+
+    optimiser, skipped = None, 0
+
+    def __init__(self, model: Product, sentences: TrainingSet) -> None:
+        self.model, self.sentences = model, sentences
+        self.passes = EM_STEPS_AN_EPOCH if model.settings.subtypes > 1 else 1
+
+    def run_epoch(self, epoch: int, advance: Callable[[int], object]) -> float:
+        for _ in range(self.passes):
+            total, count = 0.0, 0
+            for indices in itertools.batched(range(len(self.sentences)), _EM_BATCH):
+                for loss in self.sentences.losses(indices):
+                    (-loss).backward()
+                    total, count = total + float(loss.detach()), count + len(indices)
+                advance(len(indices))
+            for module in self.model.modules():
+                if maximise := getattr(module, "maximise", None):
+                    maximise(self.model.settings.decay)
+            self.model.zero_grad()
+        return total / count

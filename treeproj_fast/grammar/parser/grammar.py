@@ -1,0 +1,310 @@
+"""``Grammar``: words, then the PCFG's candidates, the members' weights, posteriors and a tree."""
+
+import pkgutil
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treeproj_fast import kernels
+from treeproj_fast.batching import filled_slices, within_memory
+from treeproj_fast.grammar import storage
+from treeproj_fast.grammar.inference.chart import Arena, Charts
+from treeproj_fast.grammar.inference.chart_plan import ChartPlan
+from treeproj_fast.grammar.inference.forest import Forests
+from treeproj_fast.grammar.inference.interface import Best, Inference
+from treeproj_fast.grammar.parser.candidates import Guides, attempts, checked_guides, prune
+from treeproj_fast.grammar.product import Product
+from treeproj_fast.grammar.rules.pcfg import Pcfg
+from treeproj_fast.grammar.rules.ruleset import Rule, RuleSet, Symbol
+from treeproj_fast.grammar.rules.treebank import Transcriber, binarise
+from treeproj_fast.grammar.settings import Pruning, Settings, Task
+from treeproj_fast.grammar.weights import listed
+from treeproj_fast.grammar.weights.member import Layout, Member
+from treeproj_fast.grammar.words.vocabulary import Sentences, Tokens, Vocabulary, Words, words_of
+from treeproj_fast.resuming import seeded
+from treeproj_fast.trees import MAX_WORDS, Tree
+
+DEFAULT_PRUNING = Pruning()
+
+_BATCH_TOKENS = 2000
+_CPU_CHART_BYTES = 256 << 20
+_EXACT_LIMIT_FLOATS = 1 << 31
+_UNPRUNED_FOREST_WORDS = 40
+
+
+class Parse(NamedTuple):
+    tree: Tree
+    score: float  # the log product of posteriors, a member on average; for a CVG, its score
+    last_resort: bool  # the grammar has no tree for these words, so this one is flat
+
+
+class Batch(NamedTuple):
+    """Some sentences of a call, and what says which of their trees are candidates."""
+
+    indices: list[int]
+    tokens: Tokens
+    pruning: Pruning | None
+    guides: Guides
+    arena: Arena
+
+
+class _Description(storage.Description):
+    task: ClassVar[Task] = "grammar"
+    symbols: tuple[Symbol, ...] = ()
+    tags: tuple[int, ...] = ()
+    rules: tuple[Rule, ...] = ()
+    words: tuple[str, ...] = ()
+    listing: tuple[dict[str, Any], ...] = ()  # in place of all those
+
+
+class Grammar(Product):
+    """Get one from ``train_grammar``, ``Grammar.load`` or ``Grammar.from_rules``."""
+
+    task = "grammar"
+
+    def __init__(
+        self,
+        pcfg: Pcfg,
+        vocabulary: Vocabulary | listed.ListedLexicon,
+        members: Sequence[Member],
+        settings: Settings,
+    ) -> None:
+        super().__init__(members, settings)
+        self.rules, self.pcfg, self.transcriber = pcfg.rules, pcfg, Transcriber(pcfg.rules)
+        self.encode = vocabulary.encode
+        self.vocabulary = vocabulary if isinstance(vocabulary, Vocabulary) else None
+        self._plan: ChartPlan | None = None
+
+    @staticmethod
+    def untrained(pcfg: Pcfg, vocabulary: Vocabulary, settings: Settings) -> "Grammar":
+        new_member = pkgutil.resolve_name(settings.kind.grammar or "")
+        with seeded(settings.seed):
+            members = [new_member(pcfg, vocabulary, settings) for _ in range(settings.members or 1)]
+        return pkgutil.resolve_name(settings.kind.parser_class)(pcfg, vocabulary, members, settings)
+
+    @staticmethod
+    def from_rules(rules: listed.Listing, diagonal: bool | None = None) -> "Grammar":
+        """A GM-LVeG with exactly these rules. It is spherical if they allow it, unless told."""
+        member = listed.ListedGrammar(rules, diagonal)
+        return Grammar(member.pcfg(), member.lexicon, [member], member.settings)
+
+    def to_rules(self, gradients: bool = False) -> list[dict[str, Any]]:
+        """The rules that ``from_rules`` was given, with their present values or gradients."""
+        if not isinstance(member := self.members[0], listed.ListedGrammar):
+            raise ValueError("a trained lexicon covers every word, so its rules cannot be listed")
+        return member.listing(gradients)
+
+    def stored(self) -> tuple[storage.Description, dict[str, Tensor]]:
+        told, rules = _Description(settings=self.settings, history=self.history), self.rules
+        if self.vocabulary is None:
+            told.listing = tuple(self.to_rules())
+            return told, {}
+        told.symbols, told.tags, told.rules = rules.symbols, rules.tags, rules.rules
+        told.words = tuple(self.vocabulary.words)
+        tensors = {"rule_weights": self.pcfg.weights, "word_counts": self.vocabulary.counts}
+        return told, tensors | self.state_dict()
+
+    @classmethod
+    def load(cls, folder: storage.Folder, device: str | torch.device | None = None) -> "Grammar":
+        def build(told: _Description, tensors: dict[str, Tensor]) -> Grammar:
+            settings = told.settings.completed(cls.task)
+            if told.listing:
+                return cls.from_rules(told.listing, settings.kind.diagonal)
+            pcfg = Pcfg(RuleSet(told.symbols, told.rules, told.tags), tensors.pop("rule_weights"))
+            words = Vocabulary(told.words, tensors.pop("word_counts"), len(told.tags))
+            grammar = cls.untrained(pcfg, words, settings)
+            grammar.load_state_dict(tensors)
+            grammar.history = told.history
+            return grammar
+
+        target = kernels.resolve_device(device)
+        return storage.read(folder, _Description, build).to(target)
+
+    def parse(self, sentences: Sentences, **options: Any) -> list[Tree]:
+        """The trees of ``decode``, with a warning if any is a last resort."""
+        parses = self.decode(sentences, **options)
+        if flat := [at for at, parse in enumerate(parses) if parse.last_resort]:
+            warnings.warn(f"no parse for sentences {flat}: their trees are flat", stacklevel=2)
+        return [parse.tree for parse in parses]
+
+    @torch.no_grad()
+    def decode(
+        self,
+        sentences: Sentences,
+        *,
+        pruning: Pruning | None = DEFAULT_PRUNING,
+        span_scores: Sequence[Tensor] | None = None,
+        binarised: bool = False,
+    ) -> list[Parse]:
+        """Max-rule-product parses. ``pruning=None`` is exact.
+
+        ``span_scores`` has an [n, n] tensor for each sentence, whose [i, j] is added to the log
+        weight that pruning gives every tree with the span (i, j); -inf rules the span out.
+        """
+        words = words_of(sentences, self.word_limit(pruning))
+        found = dict.fromkeys(range(len(words)), Best())
+        for attempt in attempts(pruning, checked_guides(span_scores, words, pruning)):
+            missing = {at: words[at] for at, best in found.items() if not best.nodes}
+            found |= self._in_batches(self._best, missing, *attempt, charts=len(self.members))
+        parses = []
+        for own, (nodes, score) in zip(words, found.values()):
+            tree = self.transcriber.tree(own, nodes or self._flat(own), binarised)
+            parses.append(Parse(tree, score / len(self.members), not nodes))
+        return parses
+
+    def log_inside(self, sentences: Sentences) -> Tensor:
+        """[sentences] exact log Z, differentiable; -inf with no parse. A product gives the mean."""
+        words = words_of(sentences, self.word_limit(None))
+        return self._log_insides(words, None, lambda batch: self._candidates(batch, None))
+
+    def log_score(self, trees: Sequence[Tree]) -> Tensor:
+        """[trees] log weights, differentiable; -inf for a tree that the rules cannot derive."""
+
+        def gold(batch: Batch) -> Forests:
+            anchors = self.gold_anchors([trees[at] for at in batch.indices], batch.tokens)
+            return self.forests(batch.tokens, gold=anchors)
+
+        return self._log_insides(
+            words_of([t.words for t in trees], MAX_WORDS), DEFAULT_PRUNING, gold
+        )
+
+    def loss(self, trees: Sequence[Tree], pruning: Pruning | None = None) -> Tensor:
+        """The sum over the trees of log Z - log score. Pruning always keeps the given tree."""
+        words = words_of([tree.words for tree in trees], MAX_WORDS)
+        gold = self.gold_anchors(trees, tokens := self.encode(words))
+        for at, anchors in enumerate(gold):
+            if not len(anchors):
+                raise ValueError(f"the grammar cannot derive tree {at}: {trees[at]}")
+        if pruning is None:
+            return self.log_inside(words).sum() - self.log_score(trees).sum()
+        rivals = self._rival_anchors(tokens, gold, pruning)
+        forests = self.forests(tokens, gold=gold, rivals=rivals, cutoff=pruning.components)
+        return torch.stack(list(self.losses(forests))).mean()
+
+    def word_limit(self, pruning: Pruning | None = DEFAULT_PRUNING) -> int:
+        """The most words that a sentence may have. With no pruning, memory sets it."""
+        if plan := self._chart_plan(pruning):
+            needs = (plan.floats_needed(n + 1, len(self.members)) for n in range(MAX_WORDS))
+            return sum(need <= _EXACT_LIMIT_FLOATS for need in needs)
+        return MAX_WORDS if pruning and pruning.threshold else _UNPRUNED_FOREST_WORDS
+
+    def gold_anchors(self, trees: Sequence[Tree], tokens: Tokens) -> list[np.ndarray]:
+        """A tree that the grammar cannot derive has none."""
+        pairs = zip(trees, tokens.scores.isfinite().split(tokens.lengths))
+        return [self.transcriber.anchors(binarise(tree), own.numpy()) for tree, own in pairs]
+
+    def forests(self, tokens: Tokens, **contents: Any) -> Forests:
+        return Forests(self.rules, self.layout, tokens, self.device, **contents)
+
+    # A grammar that wraps another, as a CVG does, replaces these five.
+
+    @property
+    def layout(self) -> Layout:
+        return self.members[0].layout
+
+    def stages(self) -> list["Grammar"]:
+        """What to train, in order."""
+        return [self]
+
+    def rivals(self, tokens: Tokens, gold: Sequence[np.ndarray]) -> Sequence[Any]:
+        """What training sets against each gold tree. Each has ``nbytes``, and never changes."""
+        return self._rival_anchors(tokens, gold, Pruning(self.settings.threshold or 0.0))
+
+    def training_losses(
+        self, tokens: Tokens, gold: Sequence[np.ndarray], rivals: Sequence[Any]
+    ) -> Iterator[Tensor]:
+        return self.losses(self.forests(tokens, gold=gold, rivals=rivals))
+
+    def _best(self, batch: Batch) -> list[Best]:
+        candidates = self._candidates(batch, batch.arena)
+        return candidates.decode(self.potentials(candidates))
+
+    def _candidates(self, batch: Batch, arena: Arena | None) -> Inference[list[Best]]:
+        _, tokens, pruning, guides, _ = batch
+        if plan := self._chart_plan(pruning):
+            return Charts(plan, tokens, len(self.members), arena)
+        anchors = prune(self.pcfg, tokens, pruning, guides)
+        return self.forests(tokens, rivals=anchors, cutoff=pruning.components if pruning else 0.0)
+
+    def _rival_anchors(
+        self, tokens: Tokens, gold: Sequence[np.ndarray], pruning: Pruning
+    ) -> list[np.ndarray]:
+        return list(map(np.union1d, prune(self.pcfg, tokens, pruning), gold))
+
+    def _chart_plan(self, pruning: Pruning | None) -> ChartPlan | None:
+        """Unpruned Gaussian mixtures fill dense charts; all else runs on forests."""
+        if pruning or not self.layout.mixtures:
+            return None
+        if self._plan is None or self._plan.device != self.device:
+            self._plan = ChartPlan(self.rules, self.device)
+        return self._plan
+
+    def _in_batches[Result](
+        self,
+        work: Callable[[Batch], Iterable[Result]],
+        words: dict[int, Words],
+        pruning: Pruning | None,
+        guides: Guides = None,
+        charts: int = 1,
+    ) -> dict[int, Result]:
+        """Each sentence's result. If memory runs out, the rest go on in smaller batches."""
+        sizes = {at: len(own) for at, own in words.items()}
+        room, results = _BATCH_TOKENS if pruning and pruning.threshold else 0, dict[int, Result]()
+        if plan := self._chart_plan(pruning):
+            longest_first = sorted(sizes, key=sizes.__getitem__, reverse=True)
+            sizes = {at: plan.floats_needed(sizes[at], charts) for at in longest_first}
+            room = kernels.working_bytes(self.device, _CPU_CHART_BYTES) // 4
+
+        def attempt(room: int) -> dict[int, Result]:
+            pending, arena = list(sizes)[len(results) :], Arena(room, self.device)
+            for part in filled_slices([sizes[at] for at in pending], room):
+                tokens = self.encode([words[at] for at in pending[part]])
+                own = guides and [guides[at] for at in pending[part]]
+                results.update(
+                    zip(pending[part], work(Batch(pending[part], tokens, pruning, own, arena)))
+                )
+            return results
+
+        return within_memory(
+            attempt, min(room, sum(sizes.values())), min(sizes.values(), default=0)
+        )
+
+    def _log_insides(
+        self,
+        words: list[Words],
+        pruning: Pruning | None,
+        candidates: Callable[[Batch], Inference[list[Best]]],
+    ) -> Tensor:
+        def work(batch: Batch) -> Tensor:
+            own = candidates(batch)
+            return torch.stack([own.log_inside(each) for each in self.potentials(own)]).mean(0)
+
+        found = self._in_batches(work, dict(enumerate(words)), pruning)
+        return (
+            torch.stack([found[at] for at in sorted(found)])
+            if found
+            else torch.zeros(0, device=self.device)
+        )
+
+    def _flat(self, words: Words) -> list[list[int]]:
+        """Each word's likeliest tag, under the commonest root symbol."""
+        rules, last = self.rules, len(words) - 1
+        roots = [at for at, rule in enumerate(rules.rules) if rule.parent == rules.root]
+        top = rules.rules[max(roots, key=lambda at: float(self.pcfg.weights[at]))].children[0]
+        shares = self.vocabulary.tag_shares.log() if self.vocabulary else 0.0
+        tags = (self.encode([words]).scores + shares).argmax(1).tolist()
+        return [[top, 0, last, 0], *([rules.tags[tag], at, at, 1] for at, tag in enumerate(tags))]
+
+    @staticmethod
+    def small_case(device: torch.device) -> list[Tensor]:
+        """log Z, and the scores of the pruned and the exact parses, which need the outside pass."""
+        grammar, text = (
+            Grammar.from_rules(listed.small_listing()).to(device),
+            ["a b a a b", "b", "a b"],
+        )
+        parses = grammar.decode(text) + grammar.decode(text, pruning=None)
+        return [grammar.log_inside(text).detach(), torch.tensor([parse.score for parse in parses])]

@@ -1,0 +1,123 @@
+"""Training a parser: the rules of a treebank, and its trees as the training loop reads them."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treeproj_fast import kernels
+from treeproj_fast.grammar import storage
+from treeproj_fast.grammar.fit import Report, fit
+from treeproj_fast.grammar.parser.grammar import Grammar
+from treeproj_fast.grammar.rules.pcfg import Pcfg
+from treeproj_fast.grammar.rules.ruleset import Symbol
+from treeproj_fast.grammar.rules.treebank import binarise, is_derivable, rules_in
+from treeproj_fast.grammar.settings import Settings
+from treeproj_fast.grammar.words.vocabulary import Tokens, Vocabulary, words_of
+from treeproj_fast.trees import MAX_WORDS, Tree, evalb
+
+_CACHE_BYTES = 600 << 20
+
+
+def train_grammar(
+    trees: Sequence[Tree],
+    dev: Sequence[Tree] | None = None,
+    settings: Settings | None = None,
+    *,
+    out: storage.Folder | None = None,
+    overwrite: bool = False,
+    device: str | torch.device | None = None,
+    report: Report | None = None,
+    places: Sequence[str] | None = None,
+) -> Grammar:
+    """Learn a parser. The epoch with the best F1 on ``dev`` is kept, or else the last.
+
+    With ``out``, each epoch is checkpointed there, the same call resumes, and the model is saved.
+    ``report`` gets lines of progress. ``places`` is what those call the trees.
+    """
+    settings = (settings or Settings()).completed("grammar", len(trees))
+    target = kernels.resolve_device(device)
+    words_of([tree.words for tree in (*trees, *(dev or ()))], MAX_WORDS)
+    usable, left_out, counts = [], [], Counter[tuple[Symbol, ...]]()
+    for at, tree in enumerate(trees):
+        if is_derivable(stacks := binarise(tree)):
+            usable.append(tree)
+            counts.update(rules_in(stacks))
+        else:
+            left_out.append(places[at] if places else f"tree {at + 1}")
+    if not usable:
+        raise ValueError("there is no tree to train on (a span may have at most two unary rules)")
+    if left_out:
+        listed = "; ".join(left_out[:5]) + ("; ..." if len(left_out) > 5 else "")
+        (report or _warn)(
+            f"left out {len(left_out)} of {len(trees)} trees that the grammar cannot derive, "
+            f"with three unary rules on a span: {listed}"
+        )
+    pcfg = Pcfg.counted(counts, settings.components or 1)
+    rules, sentences = pcfg.rules, [tree.words for tree in usable]
+    if report:
+        report(
+            f"{len(usable)} trees, {rules.root} symbols, {len(rules.rules)} rules above the words"
+        )
+    numbers = {rules.symbols[tag].label: at for at, tag in enumerate(rules.tags)}
+    tagging = [[numbers[tag] for tag in tree.tags or [""] * len(tree)] for tree in usable]
+    vocabulary = Vocabulary.count(sentences, tagging, len(numbers))
+    grammar = Grammar.untrained(pcfg, vocabulary, settings).to(target)
+    tokens = vocabulary.encode(sentences, tagging)
+    prepared = tokens.split(), grammar.gold_anchors(usable, tokens)
+    stages = [
+        (own, _Treebank(own, *prepared, dev if own is grammar else None))
+        for own in grammar.stages()
+    ]
+    fit(stages, [*trees, "dev", *(dev or ())], out, overwrite, report)
+    return grammar
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=3)
+
+
+class _Treebank:
+    """A sentence's rivals are remembered while there is room."""
+
+    score_name = "F1"
+
+    def __init__(
+        self,
+        grammar: Grammar,
+        tokens: list[Tokens],
+        gold: list[np.ndarray],
+        dev: Sequence[Tree] | None,
+    ) -> None:
+        self.grammar, self.tokens, self.gold, self.dev = grammar, tokens, gold, dev
+        self._cache: dict[int, Any] = {}
+        self._room = _CACHE_BYTES
+
+    def __len__(self) -> int:
+        return len(self.gold)
+
+    def losses(self, indices: Sequence[int]) -> Iterator[Tensor]:
+        rivals = [] if self.grammar.settings.kind.generative else self._rivals(indices)
+        return self.grammar.training_losses(*self._batch(indices), rivals)
+
+    def dev_score(self) -> float | None:
+        if not self.dev:
+            return None
+        parses = self.grammar.decode([tree.words for tree in self.dev])
+        return evalb(self.dev, [parse.tree for parse in parses], keep_all=True).all.f1
+
+    def _batch(self, indices: Sequence[int]) -> tuple[Tokens, list[np.ndarray]]:
+        return Tokens.join([self.tokens[at] for at in indices]), [self.gold[at] for at in indices]
+
+    def _rivals(self, indices: Sequence[int]) -> list[Any]:
+        found = {at: self._cache[at] for at in indices if at in self._cache}
+        if missing := [at for at in indices if at not in found]:
+            found.update(zip(missing, self.grammar.rivals(*self._batch(missing))))
+        for at in missing:
+            if found[at].nbytes <= self._room:
+                self._cache[at], self._room = found[at], self._room - found[at].nbytes
+        return [found[at] for at in indices]

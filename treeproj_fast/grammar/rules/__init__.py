@@ -1,0 +1,1 @@
+"""Symbols and rules, and the plain grammar that a treebank gives."""

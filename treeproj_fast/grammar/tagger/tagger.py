@@ -1,0 +1,121 @@
+"""``Tagger``: an HMM that prunes, and latent chains that decide."""
+
+import pkgutil
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treeproj_fast import kernels
+from treeproj_fast.batching import filled_slices, offsets_of
+from treeproj_fast.grammar import storage
+from treeproj_fast.grammar.inference.lattice import Lattices
+from treeproj_fast.grammar.product import Product
+from treeproj_fast.grammar.settings import TAG_THRESHOLD, Settings, Task
+from treeproj_fast.grammar.tagger.hmm import prune_tags
+from treeproj_fast.grammar.words.vocabulary import Sentences, Tokens, Vocabulary, words_of
+from treeproj_fast.resuming import seeded
+
+_BATCH_TOKENS = 50_000
+_EXACT_BATCH_EDGES = 4_000_000
+
+
+class _Description(storage.Description):
+    task: ClassVar[Task] = "tagger"
+    column: str
+    tags: tuple[str, ...]
+    words: list[str]
+
+
+class Tagger(Product):
+    """Get one from ``train_tagger`` or ``Tagger.load``. ``column`` is the CoNLL-U column that its
+    tags belong in."""
+
+    task = "tagger"
+
+    def __init__(
+        self,
+        tags: Sequence[str],
+        transitions: Tensor,
+        vocabulary: Vocabulary,
+        settings: Settings,
+        column: str = "upos",
+    ) -> None:
+        new_member, count = pkgutil.resolve_name(settings.kind.tagger or ""), settings.members or 1
+        with seeded(settings.seed):
+            members = [new_member(transitions, vocabulary, settings) for _ in range(count)]
+        super().__init__(members, settings)
+        self.tags, self.transitions = tuple(tags), transitions
+        self.vocabulary, self.column = vocabulary, column
+
+    def stored(self) -> tuple[storage.Description, dict[str, Tensor]]:
+        own = self.column, self.tags, self.vocabulary.words
+        tensors = {"transitions": self.transitions, "word_counts": self.vocabulary.counts}
+        told = _Description(*own, settings=self.settings, history=self.history)
+        return told, tensors | self.state_dict()
+
+    @classmethod
+    def load(cls, folder: storage.Folder, device: str | torch.device | None = None) -> "Tagger":
+        def build(told: _Description, tensors: dict[str, Tensor]) -> Tagger:
+            words = Vocabulary(told.words, tensors.pop("word_counts"), len(told.tags))
+            settings = told.settings.completed(cls.task)
+            tagger = cls(told.tags, tensors.pop("transitions"), words, settings, told.column)
+            tagger.load_state_dict(tensors)
+            tagger.history = told.history
+            return tagger
+
+        target = kernels.resolve_device(device)
+        return storage.read(folder, _Description, build).to(target)
+
+    @torch.no_grad()
+    def tag(self, sentences: Sentences, threshold: float = TAG_THRESHOLD) -> list[list[str]]:
+        """The tags with the greatest product of tag and transition posteriors, among those whose
+        HMM posterior is above ``threshold``. With 0 it is exact."""
+        if not 0 <= threshold <= 1:
+            raise ValueError(f"threshold must be from 0 to 1, not {threshold}")
+        words = words_of(sentences)
+        lengths, names = [len(sentence) for sentence in words], np.array(self.tags, dtype=object)
+        budget = _BATCH_TOKENS if threshold > 1e-6 else _EXACT_BATCH_EDGES // len(self.tags) ** 2
+        result = []
+        for part in filled_slices(lengths, budget):
+            types, of_token = self.vocabulary.encode_types(words[part])
+            kept = prune_tags(self.transitions, types.scores, of_token, lengths[part], threshold)
+            lattices = Lattices(types, of_token, lengths[part], [kept], self.device)
+            tags = names[lattices.decode(self.potentials(lattices))].tolist()
+            result += [tags[a:b] for a, b in pairwise(offsets_of(lengths[part]).tolist())]
+        return result
+
+    def loss(
+        self, sentences: Sentences, tags: Sequence[Sequence[str]], threshold: float = 0.0
+    ) -> Tensor:
+        """The summed -log P(tags | words), differentiable. A product gives its members' mean."""
+        words, numbers = words_of(sentences), {tag: at for at, tag in enumerate(self.tags)}
+        if [len(sentence) for sentence in words] != [len(own) for own in tags]:
+            raise ValueError("each word needs one tag")
+        if unknown := {tag for own in tags for tag in own} - set(numbers):
+            raise ValueError(f"the tagger has no tag {min(unknown)!r}")
+        gold = torch.tensor([numbers[tag] for own in tags for tag in own])
+        losses = self.lattice_losses(self.vocabulary.encode(words), gold, threshold)
+        return torch.stack(list(losses)).mean()
+
+    def lattice_losses(
+        self, tokens: Tokens, gold: Tensor, threshold: float | None
+    ) -> Iterator[Tensor]:
+        """For each member, the summed log Z (given a ``threshold``) less that of ``gold``."""
+        words, lengths = torch.arange(len(gold)), tokens.lengths
+        kept = [gold[:, None] == torch.arange(len(self.tags))]
+        if threshold is not None:
+            kept += [
+                kept[0] | prune_tags(self.transitions, tokens.scores, words, lengths, threshold)
+            ]
+        return self.losses(Lattices(tokens, words, lengths, kept, self.device))
+
+    @staticmethod
+    def small_case(device: torch.device) -> list[Tensor]:
+        vocabulary = Vocabulary(["a", "b"], torch.tensor([[0, 0, 3], [0, 1, 2], [1, 1, 4]]), 2)
+        settings = Settings(members=1, components=2, dimensions=2, embedding=4)
+        tagger = Tagger("XY", torch.full((3, 3), 1 / 3), vocabulary, settings).to(device)
+        return [tagger.loss(["a b a a b", "b", "a b"], ["XYYXY", "Y", "XY"]).detach()]

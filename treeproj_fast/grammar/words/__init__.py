@@ -1,0 +1,1 @@
+"""Words in, features and counted tag scores out; and the networks that read them."""
