@@ -29,6 +29,14 @@ class Spans(NamedTuple):
         first = group.bounds[self.sentence, self.start]
         return Segments(self.sentence, first, group.bounds[self.sentence, self.end + 1] - first)
 
+    def segments(self, group: Group) -> tuple[Segments, Ints]:
+        """The masked passes that are needed, and the one that serves each span."""
+        if not group.causal:
+            return self.tokens(group), np.arange(len(self.start))
+        # Spans that share a start are prefixes of the longest one's pass.
+        last = np.diff(self.sentence * group.words.max() + self.start, append=-1) != 0
+        return self.take(last).tokens(group), np.cumsum(last) - last
+
     def rows(self, group: Group) -> int:
         return int((self.tokens(group).count + group.specials[self.sentence]).sum())
 
@@ -83,7 +91,7 @@ def custom_distances(
 
 
 def pooled_vectors(
-    passes: Passes, threshold: int, layers: Sequence[int], spans: Spans
+    passes: Passes, threshold: int, layers: Sequence[int], spans: Spans, rough: bool = False
 ) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
     """A layer, some places in ``spans``, and their contextual and context-free vectors there."""
     upload = passes.group.upload
@@ -92,7 +100,7 @@ def pooled_vectors(
         rows, starts = upload(ranges(firsts, counts)), upload(starts_of(counts))
         return torch.nn.functional.embedding_bag(rows, states, starts, mode="sum")
 
-    for readout, table in _readouts(passes, threshold, layers, spans, rough=False):
+    for readout, table in _readouts(passes, threshold, layers, spans, rough):
         free_row, contextual_row, counts, which = table.T
         contextual = summed(passes.contextual[readout.layer], contextual_row, counts)
         free = summed(readout.states, free_row, counts)
@@ -106,11 +114,8 @@ def _readouts(
     if not len(spans.start):
         return
     group = passes.group
-    pooled = segments = spans.tokens(group)
-    serving = np.arange(len(spans.start))
-    if group.causal:  # spans that share a start are prefixes of the longest one's pass
-        last = np.diff(spans.sentence * group.words.max() + spans.start, append=-1) != 0
-        segments, serving = pooled.take(np.flatnonzero(last)), np.cumsum(last) - last
+    pooled = spans.tokens(group)
+    segments, serving = spans.segments(group)
     order, place = passes.arrange(threshold, segments)
     serving = place[serving]
     by_segment = np.argsort(serving, kind="stable")
