@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
@@ -131,7 +132,7 @@ _CUDA = {
     "get_device_name": "simulated",
     "get_device_capability": (9, 0),
     "get_device_properties": types.SimpleNamespace(
-        memory_clock_rate=1, memory_bus_width=1, total_memory=1, multi_processor_count=1
+        memory_clock_rate=1, memory_bus_width=1, total_memory=1, multi_processor_count=1, major=0
     ),
     "is_bf16_supported": True,
     "is_current_stream_capturing": False,
@@ -150,6 +151,8 @@ def pytest_load_initial_conftests():
 
     for name, value in _CUDA.items():
         setattr(torch.cuda, name, lambda *args, value=value, **kwargs: value)
+    # A checkpoint reads its tensors' devices where the marks do not show, and again where they do.
+    checkpoint._allowed_determinism_checks_to_fns["default"] = lambda tensor: tensor.shape
     torch.cuda.Stream = types.SimpleNamespace
     run_backward = torch.autograd._engine_run_backward
 
