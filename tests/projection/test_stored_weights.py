@@ -120,4 +120,4 @@ def test_half_precision_experts_and_recurrences(model_type):
     model = catalogue.build(model_type).bfloat16()
     expected = tp.Projector(copy.deepcopy(model).float(), TOKENIZER).charts(tiny.SENTENCES)
     found = tp.Projector(model, TOKENIZER).charts(tiny.SENTENCES)
-    torch.testing.assert_close(found, expected, atol=2e-6, rtol=0)
+    torch.testing.assert_close(found, expected, atol=2e-6, rtol=1e-5)

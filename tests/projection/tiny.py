@@ -77,7 +77,7 @@ def hugging_face_forward(model):
 
     def run(ids, mask, before):
         outputs = []
-        with contextlib.ExitStack() as stack, torch.no_grad():
+        with contextlib.ExitStack() as stack:
             for block in blocks:
                 hook = lambda _, args, kwargs: before(len(outputs), args, kwargs)  # noqa: E731
                 stack.enter_context(block.register_forward_pre_hook(hook, with_kwargs=True))
@@ -106,13 +106,14 @@ def contract_forward(model):
     def states(ids, visible, threshold, layer):
         depth = model.get_encoder_layers()
         masks = [torch.zeros_like(visible)] * threshold + [~visible] * (depth - threshold)
-        with torch.no_grad():
-            return model.encoder_only(ids, masks, layer_id=layer)
+        return model.encoder_only(ids, masks, layer_id=layer)
 
     return states
 
 
-def defined_chart(states, tokens, threshold, layer=-1, distance="cosine", device="cpu"):
+def defined_chart(
+    states, tokens, threshold, layer=-1, distance="cosine", device="cpu", gradients=False
+):
     """One masked pass for each span, with the distances in float64."""
     bounds, n = tokens.bounds, len(tokens.words)
     spans = [(i, j) for i in range(n) for j in range(i, n)]
@@ -122,7 +123,8 @@ def defined_chart(states, tokens, threshold, layer=-1, distance="cosine", device
     visible = inside.clone()
     visible[:, : bounds[0]] = visible[:, bounds[-1] :] = True
     ids = torch.tensor([tokens.ids] * len(spans), device=device)
-    masked = states(ids, visible.to(device), threshold, layer).cpu().double()
+    with torch.set_grad_enabled(gradients):
+        masked = states(ids, visible.to(device), threshold, layer).cpu().double()
     contextual = masked[spans.index((0, n - 1))]
     chart = torch.zeros(n, n, dtype=torch.float64)
     for row, span in enumerate(spans):

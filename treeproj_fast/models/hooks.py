@@ -73,5 +73,9 @@ def is_intercepted(module: nn.Module) -> bool:
 
 
 def _only_records(hook: Any) -> bool:
-    # transformers leaves its own on a model once output_hidden_states has been used.
-    return getattr(hook, "__module__", "") in ("transformers.utils.output_capturing", __name__)
+    # transformers leaves its own on a model once output_hidden_states has been used. For gradient
+    # checkpointing, it and peft add one that only marks the embeddings as needing gradients.
+    home, name = getattr(hook, "__module__", None) or "", getattr(hook, "__name__", "")
+    if home.startswith(("transformers.", "peft.")) and name.startswith("make_inputs_require_grad"):
+        return True
+    return home in ("transformers.utils.output_capturing", __name__)

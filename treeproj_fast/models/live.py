@@ -85,12 +85,17 @@ class LiveModel:
         return found != [usual]
 
     @contextmanager
-    def running(self, products: Products | None = None) -> Iterator[None]:
-        """Evaluation mode, no gradients and float32 arithmetic, all undone afterwards."""
-        with _RUNNING, torch.no_grad(), ExitStack() as stack:
+    def running(
+        self, products: Products | None = None, *, gradients: bool = False
+    ) -> Iterator[None]:
+        """Evaluation mode and float32 arithmetic, undone afterwards.
+
+        With ``gradients``, the ``products`` must be differentiable.
+        """
+        with _RUNNING, torch.set_grad_enabled(gradients), ExitStack() as stack:
             stack.enter_context(torch.autocast(self.device.type, enabled=False))
             stack.enter_context(stored.as_stored(self._delicate))
-            if products is not None and not products.bf16 and route(self.device) == "blas":
+            if products and not (self._upcast or products.bf16) and route(self.device) == "blas":
                 products = None
             if self._upcast or products or self._fused:
                 stack.enter_context(Float32Mode(self._upcast, products))

@@ -7,9 +7,11 @@
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from treeproj_fast.batching import Ints, padded_slices
@@ -42,6 +44,21 @@ class GeneralRunner:
         kept = 2 * (thresholds + layers) * self.anatomy.width
         return tokens * (self.floats_per_row(tokens) + kept)
 
+    def rows(self, group: Group, segments: Segments) -> Ints:
+        """The tokens that each segment's pass runs on."""
+        if self.route == "gathered":
+            return segments.count + group.specials[segments.sentence]
+        return self.tokens(group)[segments.sentence]
+
+    def tokens(self, group: Group) -> Ints:
+        # The whole pass may depend on the sentence's length, so it gets every token.
+        return group.lengths if self.route == "whole" else group.tokens
+
+    def running(self, rough: bool | None = None) -> AbstractContextManager[None]:
+        """For masked passes, which are ``rough`` or not, or else for a contextual pass."""
+        once = rough is None
+        return self.live.running(Products(self.live.device) if once else self.products[bool(rough)])
+
     def start(
         self, group: Group, thresholds: Sequence[int], layers: Sequence[int]
     ) -> "GeneralPasses":
@@ -55,9 +72,9 @@ class GeneralPasses:
         self.group, self._runner = group, runner
         live, anatomy = runner.live, runner.anatomy
         self.first_row = np.arange(len(group)) * group.ids.shape[1] + group.prefix
-        # The whole pass may depend on the sentence's length, so it gets every token.
-        self._tokens = group.lengths if runner.route == "whole" else group.tokens
-        with live.running(Products(live.device)):
+        # A checkpointed pass must be batched alike when it is repeated, so the budget stays.
+        self._tokens, self._budget = runner.tokens(group), runner.budget
+        with runner.running():
             if runner.route == "whole":
                 states = masked_states(live, anatomy, group.ids, group.keep, group.keep, 0, layers)
             else:
@@ -71,18 +88,18 @@ class GeneralPasses:
         }
 
     def arrange(self, threshold: int, segments: Segments) -> tuple[Ints, Ints]:
-        order = np.argsort(-self._sizes(segments), kind="stable")
+        order = np.argsort(-self._runner.rows(self.group, segments), kind="stable")
         return order, np.argsort(order)
 
     def run(
         self, threshold: int, layers: Sequence[int], segments: Segments, rough: bool
     ) -> Iterator[Readout]:
         runner, group = self._runner, self.group
-        for part in self._batches(self._sizes(segments)):
+        for part in self._batches(runner.rows(group, segments)):
             batch = segments.take(part)
             columns, visible, first_column = self._columns(batch)
             sentence, seen = group.upload(batch.sentence), group.upload(visible)
-            with runner.live.running(runner.products[rough]):
+            with runner.running(rough):
                 if runner.route == "whole":
                     width = columns.shape[1]
                     inputs = group.ids[sentence, :width], group.keep[sentence, :width], seen
@@ -92,11 +109,6 @@ class GeneralPasses:
             first_row = np.arange(len(columns)) * columns.shape[1] + first_column
             for layer, found in states.items():
                 yield Readout(part, layer, _rows(found.to(group.device)), first_row)
-
-    def _sizes(self, segments: Segments) -> Ints:
-        if self._runner.route == "gathered":
-            return segments.count + self.group.specials[segments.sentence]
-        return self._tokens[segments.sentence]
 
     def _batches(self, sizes: Ints) -> Iterator[slice]:
         runner = self._runner
@@ -111,7 +123,7 @@ class GeneralPasses:
             return int(np.flatnonzero(padding <= allowed)[-1]) + 1
 
         def rows(longest: int) -> int:
-            return runner.budget.chunk_rows(runner.floats_per_row(longest))
+            return self._budget.chunk_rows(runner.floats_per_row(longest))
 
         return padded_slices(sizes, rows, trim)
 
@@ -122,7 +134,7 @@ class GeneralPasses:
             array[batch.sentence, None] for array in (group.prefix, group.body, self._tokens)
         )
         first, count = batch.first[:, None], batch.count[:, None]
-        slots = np.arange(self._sizes(batch).max())[None].repeat(len(first), 0)
+        slots = np.arange(self._runner.rows(group, batch).max())[None].repeat(len(first), 0)
         if self._runner.route == "gathered":
             skipped = np.where(slots < prefix + count, first, body - count)
             columns = slots + np.where(slots < prefix, 0, skipped)
@@ -136,7 +148,11 @@ class GeneralPasses:
     ) -> dict[int, Tensor]:
         """Repeat the traced calls from the threshold up, on the chosen tokens."""
         live, anatomy = self._runner.live, self._runner.anatomy
-        state = self._calls[threshold].states.to(live.device)[sentence[:, None], columns]
+        entering = self._calls[threshold].states.to(live.device)
+        # Not by indexing, whose gradient is summed in an order that varies from run to run.
+        state = torch.embedding(
+            entering.flatten(0, 1), sentence[:, None] * entering.shape[1] + columns
+        )
         gathered: dict[int, Tensor] = {}
         alike = self._runner.route == "masked"
         states = {}

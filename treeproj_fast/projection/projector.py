@@ -28,6 +28,8 @@ from treeproj_fast.models.tokens import (
 from treeproj_fast.models.untrained import untrained_copy
 from treeproj_fast.projection.budget import Budget
 from treeproj_fast.projection.engine import Engine, Outcome, Progress, Request
+from treeproj_fast.projection.gradients import span_distances
+from treeproj_fast.projection.loss import loss_terms
 from treeproj_fast.projection.options import (
     Distance,
     Options,
@@ -302,6 +304,48 @@ class Projector:
             return []
         with torch.no_grad(), torch.autocast(self._live.device.type, enabled=False):
             return span_vectors(opened, tokens, tables, settings[0])
+
+    def sci(
+        self,
+        sentences: Iterable[SentenceLike],
+        spans: Iterable[Iterable[Span]],
+        threshold: int | None = None,
+        *,
+        layer: int = -1,
+        distance: Distance = "cosine",
+        context: Context = None,
+        chat: bool = False,
+    ) -> list[Tensor]:
+        """The SCI of each sentence's spans, as a differentiable ``[spans]`` tensor."""
+        options, native = Options(distance), not torch.is_grad_enabled()
+        tokens, settings, opened = self._open(
+            sentences, [threshold], [layer], context, chat, native=native
+        )
+        tables = checked_spans(tokens, list(spans))
+        if opened is None:
+            return []
+        bf16 = self.precision == "bf16" and bf16_pays(self._live.device)
+        return span_distances(opened, tokens, tables, settings[0], options.distance, bf16)
+
+    def loss(
+        self,
+        sentences: Iterable[SentenceLike],
+        trees: Iterable[Tree] | None = None,
+        threshold: int | None = None,
+        *,
+        layer: int = -1,
+        distance: Distance = "cosine",
+        context: Context = None,
+        chat: bool = False,
+    ) -> Tensor:
+        """Minus the mean "split" score of the trees, right-binarised, or else of the model's own
+        greedy trees. It is differentiable, but for the choice of those."""
+        tokens = require_tokens(self.tokenize(sentences, context=context, chat=chat))
+        if trees is None:
+            trees = self.parse(tokens, threshold, layer=layer, distance=distance)
+        spans, weights = loss_terms(tokens, trees)
+        values = torch.cat(self.sci(tokens, spans, threshold, layer=layer, distance=distance))
+        return (values * torch.from_numpy(weights).to(values)).sum()
 
     def untrained(self, seed: int = 0) -> "Projector":
         """A projector like this one, over the same architecture with fresh weights."""
