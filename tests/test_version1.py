@@ -76,7 +76,18 @@ def test_a_sweep_is_read_and_reported():
     result = load_results("sweep")
     assert_holds(result.summary.to_pylist(), pq.read_table("sweep/summary.parquet").to_pylist())
     assert len(result.sentences()) == 16 and result.failures["line"].to_pylist() == [3, 3]
-    assert "training/step-3" in report("sweep").page.read_text()
+    Path("a.csv").write_text("step,other\n0,1\n3,2\n")
+    page = report("sweep", "a.csv", max_groups=0).page.read_text()
+    assert "training/step-3" in page and "for other" in page
+
+
+def test_a_sweep_keeps_the_rows_of_a_deleted_checkpoint_and_withdraws_an_old_report():
+    shutil.rmtree("training/step-0")
+    result = sweep("sweep.toml", thresholds=[1])
+    assert result.summary["step"].to_pylist() == [0, 3] and result.computed == 0
+    moved = {path.name for path in Path("sweep/set-aside/report").rglob("*.*")}
+    assert moved == {"report.html", "correlations.csv", "accuracy.svg"}
+    assert not Path("sweep/report.html").exists() and not list(Path("sweep").glob("summary-*"))
 
 
 @pytest.mark.parametrize("deleted", [[], ["sweep/cache"]])

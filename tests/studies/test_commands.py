@@ -1,6 +1,7 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -73,6 +74,26 @@ def test_all_resumes_in_a_moved_folder_without_training(study, finished):
         assert (finished[0] / name).read_bytes().startswith(b"\x89PNG")
 
 
+def test_all_outlives_a_deleted_checkpoint_and_a_damaged_probe(study):
+    command = "all cogs --data data --out . --preset tiny --json"
+    before = study(command)
+    shutil.rmtree("runs/seq2seq-depth2-seed1/step-3")
+    probe = next(Path("probes").iterdir())
+    probe.write_text(probe.read_text().replace('"probe_f1": ', '"probe_f1": 1'))
+    assert study(command) == before and study.stderr.count("probe_f1") == 1
+
+
+@pytest.mark.parametrize(
+    "command", ["all cogs --data data --preset tiny", f"dynamics {RUN} gold.trees"]
+)
+@pytest.mark.parametrize("out", [".", "new"])
+def test_a_user_s_picture_is_not_replaced(study, command, out):
+    Path(out).mkdir(exist_ok=True)
+    Path(out, "dynamics.png").write_text("mine")
+    assert "dynamics.png was not written by treeproj" in study(f"{command} --out {out}")
+    assert Path(out, "dynamics.png").read_text() == "mine"
+
+
 @pytest.mark.parametrize("dataset", ["m-pcfgset", "geoquery"])
 def test_all_on_the_other_data_sets(study, dataset):
     text = study(f"all {dataset} --data data --out other --preset tiny --seeds 1")
@@ -114,6 +135,9 @@ def test_generalisation_of_the_authors_state_dicts_with_a_table(study, finished)
         with open(name, "w") as file:
             file.write(text)
     common = "theirs.toml gold.trees --out theirs --json"
+    Path("headless.toml").write_text(files["theirs.toml"].removesuffix("heads = 4"))
+    for command in "perturb headless.toml gold.trees", "dynamics headless.toml gold.trees --out x":
+        assert "give heads" in study(command)
     assert "--accuracies" in study(f"generalise {common}")
     rows = study(f"generalise {common} --accuracies table.csv")["generalisation"]
     scores = [point["t_score"] for point in study(f"dynamics {common}")["dynamics"]]

@@ -101,6 +101,34 @@ def test_an_interrupted_run_resumes_to_the_same_weights(task, tmp_path, objectiv
     assert train(task, replace(recipe, seed=1), tmp_path / "other")[-1]["loss"] != whole[-1]["loss"]
 
 
+@pytest.mark.parametrize("name", ["weights.safetensors", "trainer.safetensors", "checkpoint.json"])
+@pytest.mark.parametrize("cut", [False, True])
+def test_a_damaged_checkpoint_is_named_and_trained_again(task, tmp_path, caplog, name, cut):
+    def interrupt(record):
+        if record["step"] == 6:
+            raise KeyboardInterrupt
+
+    def damage(path):
+        data = path.read_bytes()
+        path.write_bytes(data[:-40] if cut else data[:-80] + bytes(40) + data[-40:])
+
+    train(task, TINY, tmp_path / "whole")
+    with pytest.raises(KeyboardInterrupt):
+        train(task, TINY, tmp_path / "parts", report=interrupt)
+    damage(tmp_path / "parts/step-6" / name)
+    assert [r["step"] for r in train(task, TINY, tmp_path / "parts")] == [0, 3, 6, 9]
+    assert f"step-6/{name} is damaged" in caplog.text
+    for step in 6, 9:
+        one, other = (
+            load_checkpoint(tmp_path / run / f"step-{step}") for run in ("whole", "parts")
+        )
+        torch.testing.assert_close(one.state, other.state, atol=0, rtol=0)
+    assert not list(tmp_path.rglob("trainer.safetensors"))
+    damage(tmp_path / "parts/step-9/weights.safetensors")
+    with pytest.raises(ValueError, match=r"step-9/weights.safetensors is damaged"):
+        train(task, TINY, tmp_path / "parts")
+
+
 def test_bf16_training_follows_float32_and_keeps_float32_weights(task, tmp_path, monkeypatch):
     monkeypatch.setattr(matmul, "bf16_pays", lambda device: True)
     recipe = replace(TINY, dropout=0)

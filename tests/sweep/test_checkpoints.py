@@ -2,11 +2,14 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.projection.tiny import SENTENCES, randomised
+from tests.shared_data import GOLDEN
 from treeproj_fast import PaperEncoder, Projector, SentenceError
 from treeproj_fast.models import checkpoints
 from treeproj_fast.models.checkpoints import WordTokenizer, load_checkpoint, save_checkpoint
+from treeproj_fast.studies.transformer import Seq2Seq
 
 TOKENIZER = WordTokenizer.from_sentences(SENTENCES)
 
@@ -94,3 +97,42 @@ def test_state_dicts_load_and_their_code_is_not_run(model, tmp_path):
     with pytest.raises(ValueError, match="more than tensors"):
         checkpoints.load_state_dict(path, TOKENIZER)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("name", ["encoder", "causal"])
+def test_the_keys_decide_the_mask_and_the_heads_are_required(name, tmp_path):
+    path, recorded = (
+        GOLDEN / f"{name}.safetensors",
+        json.loads((GOLDEN / f"{name}.json").read_text()),
+    )
+    state, heads = load_file(path), recorded["heads"]
+    words = WordTokenizer(list(map(str, range(len(state["input_embedding.weight"]) - 2))))
+    models = [
+        PaperEncoder.from_state_dict(state, heads),
+        checkpoints.load_state_dict(path, words, heads=heads).encoder(),
+        load_checkpoint(save_checkpoint(tmp_path / "c", state, words, heads=heads)).encoder(),
+    ]
+    assert {layer.causal for model in models for layer in model.layers} == {recorded["causal"]}
+    for read in PaperEncoder.from_state_dict, Seq2Seq.from_state_dict:
+        with pytest.raises(ValueError, match=r"give heads.*8 whatever --n_heads.*transformers-hg"):
+            read(state)
+    with pytest.raises(ValueError, match="give heads"):
+        checkpoints.load_state_dict(path, words)
+
+
+def test_what_the_keys_leave_open_or_add_is_refused(model):
+    with pytest.raises(ValueError, match="give causal"):
+        PaperEncoder.from_state_dict(model.state_dict(), 2)
+    gated = model.state_dict() | {"trafo.encoder.layers.0.self_attn.gate": torch.ones(2)}
+    with pytest.raises(ValueError, match=r"has no .*gate"):
+        PaperEncoder.from_state_dict(gated, 2, causal=False)
+
+
+def test_zeroed_weights_are_refused_by_name(model, tmp_path):
+    path = (
+        save_checkpoint(tmp_path / "c", model.state_dict(), TOKENIZER, heads=2)
+        / "weights.safetensors"
+    )
+    path.write_bytes(path.read_bytes()[:-64] + bytes(64))
+    with pytest.raises(ValueError, match=r"weights.safetensors is damaged"):
+        Projector.from_pretrained(path.parent)

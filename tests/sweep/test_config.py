@@ -140,6 +140,7 @@ def test_the_command_from_another_folder(keys, treeproj, monkeypatch, tmp_path):
 )
 def test_a_missing_extra_is_named(keys, treeproj, monkeypatch, package, option, extra):
     monkeypatch.setitem(sys.modules, package, None)
+    monkeypatch.delitem(sys.modules, "treeproj_fast.sweep.slurm", raising=False)
     if extra == "sweep":
         monkeypatch.delitem(sys.modules, "treeproj_fast.sweep.planning")
         assert treeproj_fast.sweep.TreeScoreMonitor

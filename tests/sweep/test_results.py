@@ -94,7 +94,7 @@ def test_a_rerun_does_only_what_is_missing_and_loses_nothing(keys):
     assert fewer.computed == 0 and len(fewer.sentences()) == 3 * 2 * 24
     assert set(fewer.sentences()["threshold"].to_pylist()) == {1, 2}
     shutil.rmtree("runs/seed1/checkpoint-7")
-    back = sweep(**keys)
+    back = sweep(**keys, keep_deleted=False)
     assert back.computed == 0 and back.sentences() == first
 
 
@@ -196,7 +196,7 @@ def test_the_authors_state_dicts(keys):
     torch.save(encoder(5).state_dict(), "checkpoint_1000.pickle")
     Path("train.txt").write_text(" ".join(WORDS))
     Path("vocab.txt").write_text("\ufeff" + "\r\n".join(TOKENIZER.vocabulary) + "\r\n\r\n")
-    keys |= {"models": "checkpoint_*", "heads": 2}
+    keys |= {"models": "checkpoint_*", "heads": 2, "causal": False}
     with pytest.raises(ValueError, match="vocabulary_from"):
         sweep(**keys)
     result = sweep(**keys, vocabulary_from="train.txt")

@@ -58,7 +58,7 @@ def test_a_rerun_from_any_moment_gives_the_clean_table(keys, monkeypatch):
     keys["models"] = "runs/seed1/checkpoint-[15]*00"
     sweep(**keys | {"thresholds": [0, 2]})
     write_model(Path("runs/seed1/checkpoint-500"), 99)
-    shutil.rmtree("runs/seed1/checkpoint-10000")
+    keys["models"] = ["runs/seed1/checkpoint-500", "runs/seed1/checkpoint-1000"]
     moments, replace = [], Path.replace
 
     def copying(self, target):

@@ -108,7 +108,9 @@ def dynamics(
     """t_score and t_parseval over training, plotted in OUT/dynamics.png."""
     from treeproj_fast.studies import dynamics as study
     from treeproj_fast.studies.figures import plot_dynamics
+    from treeproj_fast.sweep.outputs import Outputs
 
+    Outputs(out).require_free(["dynamics.png"])
     options: dict[str, Any] = {"sample": sample, "encoding": encoding, "device": device}
     points = study.dynamics(models, gold, out, thresholds, per_checkpoint=per_checkpoint, **options)
     plot_dynamics(points, out / "dynamics.png")

@@ -42,6 +42,8 @@ def sweep(
         print("interrupted; the same command carries on from here", file=sys.stderr)
         raise typer.Exit(130) from None
 
+    for notice in result.notices:
+        print(notice, file=sys.stderr)
     aside = f", {result.set_aside} moved to set-aside/" if result.set_aside else ""
     print(f"{result.computed} shards computed, {result.reused} reused{aside}", file=sys.stderr)
     print(result.folder / "summary.csv")

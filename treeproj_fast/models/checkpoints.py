@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from treeproj_fast.formats import Format, atomic_folder, pack_tensors, read_tensors
-from treeproj_fast.models.paper import PaperEncoder, encoder_depth
+from treeproj_fast.models.paper import PaperEncoder, causal_by_keys, encoder_depth, require_layout
 
 DESCRIPTION, WEIGHTS, TRAINER = "checkpoint.json", "weights.safetensors", "trainer.safetensors"
 
@@ -99,20 +99,22 @@ def save_checkpoint(
     vocabulary: Sequence[str] | WordTokenizer,
     *,
     heads: int,
-    causal: bool = False,
+    causal: bool | None = None,
     extra: Mapping[str, Any] | None = None,
     trainer_tensors: Mapping[str, Tensor] | None = None,
 ) -> Path:
     """Write a checkpoint folder, whole or not at all. It may replace only another checkpoint.
 
     ``extra`` is any JSON. ``trainer_tensors``, such as an optimiser's moments, go in a file of
-    their own that projection never reads.
+    their own that projection never reads. ``causal`` is by default true for the keys of the
+    authors' language model alone.
     """
     folder = Path(folder)
     if folder.exists() and not is_checkpoint(folder) and any(folder.iterdir()):
         raise ValueError(f"{folder} holds files and is not a checkpoint, so it is left as it is")
     tokenizer = vocabulary if isinstance(vocabulary, WordTokenizer) else WordTokenizer(vocabulary)
     _require_fit(state, tokenizer)
+    causal = bool(causal_by_keys(state) if causal is None else causal)
     words = tokenizer.split_punctuation, tokenizer.vocabulary
     description = _Description(heads, causal, *words, dict(extra or {}))
     with atomic_folder(folder) as draft:
@@ -141,11 +143,22 @@ def load_trainer_tensors(folder: str | Path) -> dict[str, Tensor]:
 
 
 def load_state_dict(
-    path: str | Path, tokenizer: WordTokenizer, *, heads: int = 8, causal: bool = False
+    path: str | Path,
+    tokenizer: WordTokenizer,
+    *,
+    heads: int | None = None,
+    causal: bool | None = None,
 ) -> Checkpoint:
-    """One of the authors' ``checkpoint_1000.pickle`` files. No code in it is run."""
+    """One of the authors' ``checkpoint_1000.pickle`` files, as ``from_state_dict`` reads it."""
+    state = read_state_dict(path)
+    heads, causal = require_layout(heads, causal_by_keys(state) if causal is None else causal)
+    return Checkpoint(state, tokenizer, heads, causal, {})
+
+
+def read_state_dict(path: str | Path) -> dict[str, Tensor]:
+    """No code in the file is run."""
     if Path(path).suffix == ".safetensors":
-        return Checkpoint(read_tensors(Path(path))[0], tokenizer, heads, causal, {})
+        return read_tensors(Path(path))[0]
     with Path(path).open("rb") as file:
         mappable = zipfile.is_zipfile(file)
     try:
@@ -157,7 +170,7 @@ def load_state_dict(
         isinstance(key, str) and isinstance(value, Tensor) for key, value in state.items()
     ):
         raise ValueError(f"{path} is not a state dict, which maps names to tensors")
-    return Checkpoint(state, tokenizer, heads, causal, {})
+    return state
 
 
 def _require_fit(state: Mapping[str, Tensor], tokenizer: WordTokenizer) -> None:

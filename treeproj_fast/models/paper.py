@@ -17,6 +17,30 @@ def encoder_depth(keys: Collection[str]) -> int:
     return sum(k.startswith("trafo.encoder.") and k.endswith("norm1.weight") for k in keys)
 
 
+def causal_by_keys(keys: Collection[str]) -> bool | None:
+    """True for the authors' language model, False for their other models, and None for an encoder
+    that was saved alone."""
+    modules = {key.split(".")[0] for key in keys}
+    if modules & {"output_embedding", "mlm_head"}:
+        return False
+    return True if "output_map" in modules else None
+
+
+def require_layout(heads: int | None, causal: bool | None) -> tuple[int, bool]:
+    """Weights fit any number of heads and either mask, so a guess would be wrong in silence."""
+    if heads is None:
+        raise ValueError(
+            "a state dict does not record its number of heads, so give heads: models of "
+            "TreeProjections and structural-grokking have 8 whatever --n_heads said, "
+            "and those of transformers-hg have as many as it said"
+        )
+    if heads < 1:
+        raise ValueError(f"heads must be at least 1, not {heads}")
+    if causal is None:
+        raise ValueError("an encoder's weights alone do not show whether it is causal; give causal")
+    return heads, causal
+
+
 def sinusoids(positions: int, width: int) -> nn.Module:
     """A module whose buffer ``pe`` is the ``[1, positions, width]`` table."""
     angles = torch.arange(positions)[:, None] * 1e4 ** (torch.arange(0, width, 2) / -width)
@@ -114,17 +138,26 @@ class PaperEncoder(nn.Module):
 
     @classmethod
     def from_state_dict(
-        cls, state: Mapping[str, Tensor], heads: int = 8, *, causal: bool = False
+        cls, state: Mapping[str, Tensor], heads: int | None = None, *, causal: bool | None = None
     ) -> "PaperEncoder":
-        """The encoder of one of the authors' checkpoints, which record neither option."""
+        """The encoder of one of the authors' checkpoints.
+
+        ``heads`` is required. So is ``causal``, unless the state dict holds a decoder or a head.
+        """
         depth = encoder_depth(state)
+        heads, causal = require_layout(heads, causal_by_keys(state) if causal is None else causal)
         hidden, width = state[_FIRST_MATRIX].shape
         if width % heads:
             raise ValueError(f"a width of {width} does not divide among {heads} heads")
         words, positions = len(state["input_embedding.weight"]) - 2, state["pos.pe"].shape[1]
         with torch.random.fork_rng(devices=[]):
             model = cls(words, depth, width, heads, hidden, positions=positions, causal=causal)
-        model.load_state_dict({key: state[key] for key in model.state_dict() if key in state})
+        own = model.state_dict()
+        if other := [key for key in state if key.startswith("trafo.encoder.") and key not in own]:
+            raise ValueError(
+                f"the paper's encoder has no {other[0]}; project the live model instead"
+            )
+        model.load_state_dict({key: state[key] for key in own if key in state})
         return model.eval()
 
     @property

@@ -6,11 +6,11 @@ from pathlib import Path
 from statistics import fmean
 
 from treeproj_fast import sweep
+from treeproj_fast.formats import DamagedError
 from treeproj_fast.studies.rows import Row, grouped
 from treeproj_fast.studies.series import Models, Name, sweep_config
 from treeproj_fast.studies.statistics import spearman
-from treeproj_fast.studies.training import ACCURACIES, history, run_checkpoints
-from treeproj_fast.sweep.sources import find_sources
+from treeproj_fast.studies.training import ACCURACIES, history
 
 MEASURES = ("t_score", "t_parseval")
 
@@ -43,9 +43,9 @@ def dynamics(
         encoding=encoding,
         device=device,
     )
-    sources = find_sources(configure())
+    planned = sweep.plan(configure())
     if not thresholds:
-        depths = {source.depth() for source in sources}
+        depths = {model.files.depth for model in planned.readable} or {0}
         if len(depths) > 1:
             raise ValueError(f"the models have depths {sorted(depths)}; name the thresholds")
         thresholds = range(depths.pop() // 2 + 1)
@@ -53,7 +53,7 @@ def dynamics(
     for failure in result.failures.to_pylist():
         where = f"{gold}, line {failure['line']}: " if failure["line"] else ""
         raise ValueError(f"{failure['model']}: {where}{failure['cause']}")
-    accuracies = _accuracies({source.name: Path(source.place.where) for source in sources})
+    accuracies = _accuracies({m.source.name: Path(m.source.place.where) for m in planned.models})
     points = []
     for rows in grouped(result.summary.to_pylist(), "model" if per_checkpoint else "group"):
         tuned = max(grouped(rows, "threshold"), key=lambda at: fmean(r["t_parseval"] for r in at))
@@ -80,10 +80,11 @@ def _accuracies(folders: dict[str, Path]) -> dict[str, Row]:
     found = {}
     for run in {folder.parent for folder in folders.values()}:
         try:
-            records = {record["step"]: record for record in history(run)}
+            records = history(run)
+        except DamagedError:
+            raise
         except ValueError:  # another trainer's checkpoints
             continue
-        for folder in run_checkpoints(run):
-            if record := records.get(int(folder.name.removeprefix("step-"))):
-                found[folder] = {name: record[name] for name in ACCURACIES}
+        for record in records:
+            found[run / f"step-{record['step']}"] = {name: record[name] for name in ACCURACIES}
     return {name: found[folder] for name, folder in folders.items() if folder in found}

@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from treeproj_fast.formats import Format, write_bytes
+from treeproj_fast.formats import DamagedError, Format, write_bytes
 from treeproj_fast.models.checkpoints import WEIGHTS
 from treeproj_fast.projection.projector import Projector
 from treeproj_fast.studies import figures, measures
@@ -19,6 +20,7 @@ from treeproj_fast.studies.rows import Row, sample
 from treeproj_fast.studies.tasks import Task
 from treeproj_fast.studies.training import ACCURACIES, train
 from treeproj_fast.sweep.digests import content_digest, digest
+from treeproj_fast.sweep.outputs import Outputs
 
 RESULTS = Format("treeproj_fast.study", 1, dict[str, Any])
 _PROBE = Format("treeproj_fast.probe", 1, dict[str, Any])
@@ -61,10 +63,9 @@ class _Study:
         self.gold_text = "".join(f"{tree}\n" for tree in self.gold)
         if self.gold_file.exists() and self.gold_file.read_text("utf-8") != self.gold_text:
             raise ValueError(f"{self.gold_file} holds other trees; choose another folder")
-        if (
-            found := out / "results.json"
-        ).exists() and RESULTS.name.encode() not in found.read_bytes():
-            raise ValueError(f"{found} is not a study's; choose another folder")
+        with suppress(FileNotFoundError, DamagedError):
+            RESULTS.read(out / "results.json")  # a later release's is refused
+        Outputs(out).require_free(["results.json", "dynamics.png", "findings.png"])
 
     def folder(self, recipe: Recipe) -> Path:
         return self.out / "runs" / recipe.name
@@ -90,7 +91,7 @@ class _Study:
                     results[name] += rows
         results["probe_trends"] = trends(results["probe"], measures.PROBE_MEASURES)
         stored = {"task": self.task.name, "preset": dataclasses.asdict(preset), "results": results}
-        RESULTS.write(self.out / "results.json", stored, indent=1)
+        Outputs(self.out).write({"results.json": RESULTS.encode(stored, indent=1)})
         probed = [_part(row, "group", "step", "probe_f1") for row in results["probe"]]
         figures.plot_dynamics(points + probed, self.out / "dynamics.png")
         figures.plot_findings(results["perturbation"], seeded, self.out / "findings.png")
@@ -113,6 +114,7 @@ class _Study:
         return sorted(points, key=lambda point: (order.index(point["run"]), point["step"]))
 
     def _experiments(self, recipe: Recipe, points: list[Row]) -> Results:
+        points = [point for point in points if (self.out / point["model"] / WEIGHTS).exists()]
         preset, threshold, run = self.preset, points[-1]["threshold"], {"run": recipe.name}
         gaps = max(preset.probed - 1, 1)
         spaced = sorted({round((len(points) - 1) * (1 - at / gaps)) for at in range(preset.probed)})
@@ -136,11 +138,12 @@ class _Study:
         threshold, recipe = point["threshold"], self.preset.probe
         files = content_digest([self.out / point["model"] / WEIGHTS, self.gold_file])
         path = self.out / "probes" / f"{digest(1, files, threshold, repr(recipe))}.json"
-        if not path.exists():
+        try:
+            row = _PROBE.read(path, format=_PROBE.name, version=1)
+        except (FileNotFoundError, DamagedError):
             row = measures.probe_row(self._open(point), self.gold, threshold, recipe)
             _PROBE.write(path, row)
             self.report(point["run"], {"step": point["step"]} | row)
-        row = _PROBE.read(path, format=_PROBE.name, version=1)
         return _part(point, "group", "run", "step") | _part(
             row, "threshold", *measures.PROBE_MEASURES
         )

@@ -1,5 +1,6 @@
 """Plots of the studies' results."""
 
+import io
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
@@ -7,9 +8,9 @@ from statistics import fmean
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from treeproj_fast.formats import atomic_file
 from treeproj_fast.studies.generalisation import PREDICTORS
 from treeproj_fast.studies.rows import Row, grouped
+from treeproj_fast.sweep.outputs import Outputs
 
 _TITLES = {
     "in_domain": "In-domain accuracy",
@@ -69,5 +70,5 @@ def plot_findings(perturbation: Sequence[Row], points: Sequence[Row], path: Path
 
 
 def _save(figure: Figure, path: Path) -> None:
-    with atomic_file(path) as draft:
-        figure.savefig(draft, format="png", dpi=80)
+    figure.savefig(picture := io.BytesIO(), format="png", dpi=80)
+    Outputs(path.parent).write({path.name: picture.getvalue()})

@@ -1,5 +1,6 @@
 """A series of checkpoints, named as a sweep names them."""
 
+import glob
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -26,7 +27,8 @@ def sweep_config(models: Models, **keys: Any) -> SweepConfig:
         return SweepConfig.read(names[0], **keys)
     found: list[str] = []
     for name in names:
-        found += list(map(str, run_checkpoints(Path(name)))) or [os.fspath(name)]
+        steps = f"{glob.escape(os.fspath(name))}/step-*[0-9]"  # a glob, to match deleted ones too
+        found.append(steps if run_checkpoints(Path(name)) else os.fspath(name))
     return SweepConfig.of(models=found, **keys)
 
 

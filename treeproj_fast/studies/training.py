@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import itertools
+import logging
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 from treeproj_fast import kernels
-from treeproj_fast.formats import locked
+from treeproj_fast.formats import DamagedError, locked
 from treeproj_fast.kernels import matmul
 from treeproj_fast.models import checkpoints
 from treeproj_fast.models.checkpoints import WordTokenizer
@@ -48,11 +49,10 @@ def run_checkpoints(run: str | Path) -> list[Path]:
 
 def history(run: str | Path) -> list[Row]:
     """``step``, ``loss``, ``in_domain``, ``generalisation`` and ``cpu_seconds`` by checkpoint."""
-    return _latest(Path(run)).extra["history"]
+    return _latest(run, run_checkpoints(run)).extra["history"]
 
 
-def _latest(run: Path) -> checkpoints.Checkpoint:
-    found = run_checkpoints(run)
+def _latest(run: str | Path, found: list[Path]) -> checkpoints.Checkpoint:
     if not found or "history" not in (last := checkpoints.load_checkpoint(found[-1])).extra:
         raise ValueError(f"{run} is not a folder that `treeproj study train` wrote")
     return last
@@ -107,8 +107,8 @@ class _Trainer:
 
     def run(self, report: Callable[[Row], None]) -> list[Row]:
         recipe = self.recipe
-        if run_checkpoints(self.out):
-            self._resume()
+        if folders := run_checkpoints(self.out):
+            self._resume(folders)
         else:
             report(self._save(0, None))
         done = self.history[-1]["step"]
@@ -130,8 +130,18 @@ class _Trainer:
                 report(self._save(step, mean.item()))
         return self.history
 
-    def _resume(self) -> None:
-        last = _latest(self.out)
+    def _resume(self, folders: list[Path]) -> None:
+        try:
+            self._restore(folders)
+        except DamagedError as error:
+            before = folders[-2:-1]
+            if not any(f.name == "step-0" or (f / checkpoints.TRAINER).exists() for f in before):
+                raise
+            self._restore(before)
+            logging.getLogger(__name__).warning("%s; training again from %s", error, before[0])
+
+    def _restore(self, folders: list[Path]) -> None:
+        last, folder = _latest(self.out, folders), folders[-1]
         for name, value in self.settings.items():
             if (earlier := last.extra["settings"].get(name)) != value:
                 raise ValueError(
@@ -139,7 +149,6 @@ class _Trainer:
                     "choose another folder"
                 )
         self.history = last.extra["history"]
-        folder = run_checkpoints(self.out)[-1]
         moments = checkpoints.load_trainer_tensors(folder)
         if not moments and 0 < self.history[-1]["step"] < self.recipe.steps:
             raise ValueError(f"{folder} has no optimiser state, so the run cannot go on from it")
@@ -152,7 +161,6 @@ class _Trainer:
         record |= {name: self.model.accuracy(pairs) for name, pairs in self.held_out.items()}
         record["cpu_seconds"] = round(time.process_time() - self.clock, 1)
         self.history.append(record)
-        earlier = run_checkpoints(self.out)
         checkpoints.save_checkpoint(
             self.out / f"step-{step}",
             self.model.paper_state(),
@@ -167,6 +175,7 @@ class _Trainer:
             if step < self.recipe.steps
             else None,
         )
-        for folder in earlier:  # the moments are twice the weights, and only the last are needed
+        # The moments are twice the weights. The last two are kept, in case one is damaged.
+        for folder in run_checkpoints(self.out)[: -2 if step < self.recipe.steps else None]:
             (folder / checkpoints.TRAINER).unlink(missing_ok=True)
         return record

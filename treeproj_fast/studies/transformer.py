@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treeproj_fast.models.paper import PaperEncoder
+from treeproj_fast.models.paper import PaperEncoder, require_layout
 from treeproj_fast.resuming import seed_from, seeded
 from treeproj_fast.studies.decoder import PaperDecoder
 from treeproj_fast.studies.optimising import PADDING, length_groups, padded
@@ -64,9 +64,10 @@ class Seq2Seq(Learner):
         self.encoder, self.decoder = encoder, decoder
 
     @classmethod
-    def from_state_dict(cls, state: Mapping[str, Tensor], heads: int = 8) -> "Seq2Seq":
+    def from_state_dict(cls, state: Mapping[str, Tensor], heads: int | None = None) -> "Seq2Seq":
         """One of the authors' encoder-decoder checkpoints, or one of ours."""
-        encoder = PaperEncoder.from_state_dict(state, heads)
+        heads, _ = require_layout(heads, causal=False)
+        encoder = PaperEncoder.from_state_dict(state, heads, causal=False)
         depth = sum(key.endswith("norm3.weight") for key in state)
         if not depth:
             raise ValueError("this state dict holds no decoder")

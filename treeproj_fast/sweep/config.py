@@ -39,8 +39,8 @@ class ModelEntry:
     vocabulary: _MaybeText = None
     vocabulary_from: _Texts = ()
     split_punctuation: _Flag = True
-    heads: Annotated[int, msgspec.Meta(ge=1), "a whole number of at least 1"] = 8
-    causal: _Flag = False
+    heads: _Count = None
+    causal: Annotated[bool | None, "true or false"] = None
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,7 @@ class SweepConfig:
     device: _MaybeText = None
     memory_budget: _Count = None
     shard_size: Annotated[int, msgspec.Meta(ge=1), "a whole number of at least 1"] = 2000
+    keep_deleted: _Flag = True
     slurm: Annotated[dict[str, Any], "a table of submitit's parameters"] = field(
         default_factory=dict
     )

@@ -7,6 +7,7 @@ import functools
 import itertools
 import random
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,10 +15,11 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from treeproj_fast.formats import DamagedError
 from treeproj_fast.sweep.config import SweepConfig
 from treeproj_fast.sweep.digests import MEANING, content_digest, digest
 from treeproj_fast.sweep.paths import expand
-from treeproj_fast.sweep.tables import read_notes, read_table, write_table
+from treeproj_fast.sweep.tables import read_group, read_notes, write_table
 from treeproj_fast.trees import BASELINES, MAX_WORDS, Sentence, Tree, baseline
 from treeproj_fast.trees.reading import file_format, iter_sentences
 
@@ -61,7 +63,7 @@ class Corpus:
         return min(self.block_size, self.sentences - block * self.block_size)
 
     def read(self, block: int) -> Block:
-        table, _ = read_table(self.staged, ["index", "line", "words", "gold"], block)
+        table = read_group(self.staged, ["index", "line", "words", "gold"], block)
         indices, lines, sentences, gold = table.to_pydict().values()
         if self.has_gold:
             sentences = [Tree.from_spans(w, zip(g[::2], g[1::2])) for w, g in zip(sentences, gold)]
@@ -90,7 +92,7 @@ def _open(config: SweepConfig, name: str, cache: Path) -> tuple[Corpus, pa.Table
     options = config.encoding, format, config.sample, config.seed, config.shard_size
     key = digest(MEANING, content_digest([path]), options)
     staged = cache / f"corpus-{key}.parquet"
-    if staged.exists():
+    with suppress(FileNotFoundError, DamagedError):
         return Corpus(name, key, staged, **read_notes(staged)["facts"]), None
 
     rng = random.Random(config.seed)

@@ -7,12 +7,9 @@ import re
 import warnings
 from collections.abc import Iterable, Sequence
 from html import escape
-from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
-
-from treeproj_fast.formats import write_bytes
 
 FIGURE_FORMATS = ("svg", "pdf", "png")
 
@@ -36,10 +33,11 @@ td.number { text-align: right; font-variant-numeric: tabular-nums; white-space: 
 
 
 class Document:
-    def __init__(self, title: str, figures: Path, format: str) -> None:
+    def __init__(self, title: str, format: str) -> None:
         if format not in FIGURE_FORMATS:
             raise ValueError(f"figures can be {', '.join(FIGURE_FORMATS)}, not {format!r}")
-        self._figures, self._format = figures, format
+        self._format = format
+        self._figures: dict[str, bytes] = {}
         self._names: set[str] = set()
         self._parts = [_HEAD, f"<title>{escape(title)}</title></head><body>"]
         self.heading(title, 1)
@@ -65,7 +63,7 @@ class Document:
             saved = (
                 svg if isinstance(picture, str) or format == "svg" else _rendered(picture, format)
             )
-            write_bytes(self._figures / f"{self._file_name(name)}.{format}", saved)
+            self._figures[f"figures/{self._file_name(name)}.{format}"] = saved
             data = base64.b64encode(svg).decode()
             images.append(f'<img alt="{escape(name)}" src="data:image/svg+xml;base64,{data}">')
         self._parts.append(
@@ -73,8 +71,9 @@ class Document:
             f"<figcaption>{escape(caption)}</figcaption></figure>"
         )
 
-    def save(self, path: Path) -> None:
-        write_bytes(path, "\n".join([*self._parts, "</body></html>\n"]).encode())
+    def files(self, name: str) -> dict[str, bytes]:
+        """The figures' files, and the page's under this name."""
+        return self._figures | {name: "\n".join([*self._parts, "</body></html>\n"]).encode()}
 
     def _file_name(self, name: str) -> str:
         stem = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:120]

@@ -8,7 +8,6 @@ import os
 import queue
 import signal
 import threading
-import time
 from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
@@ -16,14 +15,12 @@ from contextlib import suppress
 
 from treeproj_fast.sweep.config import SweepConfig
 from treeproj_fast.sweep.extras import needs_extra
-from treeproj_fast.sweep.sources import describe
 from treeproj_fast.sweep.tasks import Task, shared_out
 
 Ended = Generator[tuple[Task, str | None], None, None]
 Executor = Callable[[list[Task], Callable[[int], object]], Ended]
 
 _DIED = "its worker died, perhaps for lack of memory"
-_SLURM_DEFAULTS = {"name": "treeproj", "timeout_min": 240, "jobs": 64, "cluster": "slurm"}
 
 
 def _run(task: Task, device: str | None = None) -> str | None:
@@ -160,56 +157,8 @@ def on_dask(address: str) -> Executor:
     return execute
 
 
-class _Job:
-    """A job that Slurm pre-empts or times out is queued again, and skips the shards it wrote."""
-
-    def __call__(self, tasks: list[Task]) -> list[str | None] | OSError:
-        try:
-            return [_run(task) for task in tasks]
-        except OSError as error:
-            return error
-
-    def checkpoint(self, tasks: list[Task]) -> object:
-        from submitit.helpers import DelayedSubmission
-
-        return DelayedSubmission(self, tasks)
-
-
 def on_slurm(config: SweepConfig) -> Executor:
     with needs_extra("slurm"):
-        import submitit
+        from treeproj_fast.sweep.slurm import Cluster
 
-    parameters = _SLURM_DEFAULTS | dict(config.slurm)
-    most, cluster = parameters.pop("jobs"), parameters.pop("cluster")
-    if not isinstance(most, int) or most < 1:
-        raise ValueError(f"slurm: jobs must be a positive whole number, not {most!r}")
-    try:
-        executor = submitit.AutoExecutor(config.folder / "jobs", cluster=str(cluster))
-        executor.update_parameters(**parameters)
-    except (AssertionError, NameError, RuntimeError, ValueError) as error:
-        raise ValueError(f"slurm: {' '.join(str(error).split())}") from None
-
-    def execute(tasks: list[Task], progress: Callable[[int], object]) -> Ended:
-        tasks = shared_out(tasks, most)
-        batches = [tasks[first::most] for first in range(min(most, len(tasks)))]
-        try:
-            running = list(zip(executor.map_array(_Job(), batches), batches))
-        except submitit.core.utils.FailedJobError as error:
-            raise ValueError(f"slurm: the jobs were refused: {error}") from None
-        try:
-            while running:
-                time.sleep(0.5)
-                for job, batch in [pair for pair in running if pair[0].done()]:
-                    running.remove((job, batch))
-                    try:
-                        faults = job.result()
-                    except submitit.core.utils.UncompletedJobError as error:
-                        faults = [f"see {job.paths.stderr}: {describe(error)}"] * len(batch)
-                    if isinstance(faults, OSError):
-                        raise faults
-                    yield from zip(batch, faults)
-        finally:
-            for job, _ in running:
-                job.cancel(check=False)
-
-    return execute
+    return Cluster(config).execute

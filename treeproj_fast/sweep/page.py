@@ -16,7 +16,7 @@ from treeproj_fast.sweep.running import load_results
 from treeproj_fast.sweep.selection import MEASURES, Correlation, correlations
 from treeproj_fast.sweep.store import Store
 from treeproj_fast.sweep.summary import CONFIDENCE
-from treeproj_fast.sweep.tables import Notes, read_notes, write_csv
+from treeproj_fast.sweep.tables import Notes, as_csv, read_notes
 from treeproj_fast.trees import CONVENTIONS, Tree
 
 _ROWS_SHOWN = 20
@@ -62,13 +62,14 @@ def report(
     found, choice = correlations(rows, table.columns), None
 
     title = f"Tree projections: {store.folder.resolve().name}"
-    page = Document(title, store.folder / "figures", figure_format)
+    page = Document(title, figure_format)
+    files = {}
     _opening(page, rows, notes["options"], len(result.failures))
     with matplotlib.rc_context(figures.STYLE):
         if table.columns:
             choice = _accuracies(page, rows, table, found, target or list(table.columns)[-1])
             records = [correlation._asdict() for correlation in found]
-            write_csv(store.folder / "correlations.csv", pa.Table.from_pylist(records))
+            files["correlations.csv"] = as_csv(pa.Table.from_pylist(records))
         for corpus, own in grouped(rows, "corpus").items():
             groups = grouped(own, "group")
             _corpus(page, corpus, groups)
@@ -82,7 +83,9 @@ def report(
         shown = result.failures.slice(0, _ROWS_SHOWN).to_pylist()
         page.table(result.failures.column_names, [list(row.values()) for row in shown])
         page.paragraph(f"failures.csv lists all {len(result.failures):,}.")
-    page.save(store.folder / "report.html")
+    if as_csv(load_results(folder).summary) != as_csv(result.summary):
+        raise ValueError(f"the sweep in {folder} changed meanwhile; run the report again")
+    store.outputs.write(files | page.files("report.html"))
     return Report(store.folder / "report.html", found, choice, table.left_out)
 
 

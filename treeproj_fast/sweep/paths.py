@@ -31,6 +31,13 @@ def expand(config: SweepConfig, pattern: str) -> list[str]:
     return sorted((Path(name).as_posix() for name in found), key=numeric_order)
 
 
+def matches(pattern: str, name: str) -> bool:
+    """Whether ``expand`` would give this name, if it existed."""
+    whole = Path(os.path.expanduser(pattern)).as_posix()
+    literal = name == Path(pattern).as_posix()
+    return literal or bool(re.match(glob.translate(whole, recursive=True), name))
+
+
 def is_glob(pattern: str) -> bool:
     return glob.escape(pattern) != pattern
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
@@ -23,10 +23,7 @@ _READERS = 8
 @dataclass
 class Model:
     source: Source
-    stamp: str = ""
-    depth: int = 0
-    weights: str = ""
-    """A digest of the files' bytes, or the hub's commit."""
+    files: Known = field(default_factory=lambda: Known("", 0))
     key: str = ""
     """A digest of all that its results depend on, but the corpus and the settings."""
     settings: list[Setting] = field(default_factory=list)
@@ -45,6 +42,8 @@ class Plan:
     models: list[Model]
     corpora: list[Corpus]
     unstaged: dict[Corpus, pa.Table]
+    known: dict[str, Known]
+    """Every model that the folder has met, so that a deleted one is never forgotten."""
 
     def blocks(self) -> Iterator[tuple[Corpus, int]]:
         return ((corpus, block) for corpus in self.corpora for block in corpus.blocks)
@@ -60,7 +59,7 @@ class Plan:
         return Manifest(
             _options(self.config) | {"sample": self.config.sample},
             {corpus.name: corpus.sentences for corpus in self.corpora},
-            {m.source.name: Known(m.stamp, m.depth, m.weights) for m in self.readable},
+            self.known | {model.source.name: model.files for model in self.readable},
         )
 
     def __str__(self) -> str:
@@ -72,14 +71,16 @@ class Plan:
             for corpus, block in self.blocks():
                 missing = survey.missing.get(model.shard_key(corpus, block), ())
                 total += corpus.size_of(block) * len(model.settings)
-                left += corpus.size_of(block) * len(missing)
+                left += 0 if model.source.place.deleted else corpus.size_of(block) * len(missing)
         lines = [f"{len(self.models)} checkpoints"]
         for run, models in runs.items():
             steps = [model.source.step for model in models if model.source.step is not None]
             span = f", {len(steps)} steps from {steps[0]} to {steps[-1]}" if steps else ""
             pairs = " ".join(f"{t}/{layer}" for t, layer in models[0].settings)
-            lines.append(f"  {run}: {models[0].depth} blocks{span}; threshold/layer {pairs}")
+            lines.append(f"  {run}: {models[0].files.depth} blocks{span}; threshold/layer {pairs}")
         lines += [f"  {m.source.name} is unreadable: {m.fault}" for m in self.models if m.fault]
+        if deleted := sum(model.source.place.deleted for model in self.models):
+            lines.append(f"  {deleted} of them have been deleted, and their results are kept")
         lines.append(f"{len(self.corpora)} corpora")
         for corpus in self.corpora:
             gold = "with" if corpus.has_gold else "without"
@@ -99,7 +100,9 @@ def plan(config: ConfigLike = None, /, **keys: Any) -> Plan:
 def make_plan(config: SweepConfig, *, dry: bool, progress: bool) -> Plan:
     store = Store(config.folder)
     known = earlier.models if (earlier := store.read_manifest()) else {}
-    models = [Model(source) for source in find_sources(config)]
+    models = [
+        Model(source) for source in find_sources(config, known if config.keep_deleted else {})
+    ]
     corpora = find_corpora(config, store.cache)
     thresholds = [None if value == HALF else int(value) for value in config.thresholds]
     bar: dict[str, Any] = {"disable": None if progress else True, "leave": False}
@@ -107,12 +110,13 @@ def make_plan(config: SweepConfig, *, dry: bool, progress: bool) -> Plan:
         _inspect(model, known.get(model.source.name))
         try:
             if not model.fault:
-                model.settings = resolve_settings(model.depth, thresholds, config.layers)
+                model.source = _with_layout(model.source, model.files)
+                model.settings = resolve_settings(model.files.depth, thresholds, config.layers)
         except ValueError as error:
             raise ValueError(f"{model.source.name}: {error}") from None
 
     # A dry run need not read the weights of a checkpoint that has no results yet.
-    unread = [m for m in models if not m.weights and not m.fault]
+    unread = [m for m in models if not m.files.weights and not m.fault]
     unread = [m for m in unread if not dry or m.source.name in known]
     with ThreadPoolExecutor(_READERS) as pool:
         list(tqdm(pool.map(_read_weights, unread), "reading weights", len(unread), **bar))
@@ -123,9 +127,11 @@ def make_plan(config: SweepConfig, *, dry: bool, progress: bool) -> Plan:
         source = model.source
         given = source.words and (of_words(source.words), source.heads, source.causal)
         tokenizer = source.tokenizer and of_tokenizer(source.tokenizer)
-        model.key = digest(MEANING, source.name, model.weights, given, tokenizer, _options(config))
+        model.key = digest(
+            MEANING, source.name, model.files.weights, given, tokenizer, _options(config)
+        )
     unstaged = {corpus: table for corpus, table in corpora.items() if table is not None}
-    return Plan(config, store, models, list(corpora), unstaged)
+    return Plan(config, store, models, list(corpora), unstaged, known)
 
 
 def _options(config: SweepConfig) -> dict[str, Any]:
@@ -133,19 +139,32 @@ def _options(config: SweepConfig) -> dict[str, Any]:
 
 
 def _inspect(model: Model, known: Known | None) -> None:
-    place = model.source.place
+    source, place = model.source, model.source.place
     try:
-        model.stamp = place.commit or stamp(place.files())
-        if known and known.stamp == model.stamp:
-            model.depth, model.weights = known.depth, known.weights
-        else:
-            model.depth, model.weights = model.source.depth(), place.commit or ""
+        now = None if place.deleted else place.commit or stamp(place.files())
+        if known and (not now or (known.stamp == now and known.bare == bool(source.words))):
+            model.files = known
+        elif now:
+            model.files = source.inspect(now)
+            model.files.weights = place.commit or ""
     except Exception as error:  # loaders raise almost anything on a damaged file
         model.fault = describe(error)
 
 
+def _with_layout(source: Source, files: Known) -> Source:
+    if not source.words:
+        return source
+
+    from treeproj_fast.models.paper import require_layout
+
+    causal = files.causal if source.causal is None else source.causal
+    if source.place.deleted:  # where the keys were never read, it was scored as bidirectional
+        causal = bool(causal)
+    return replace(source, causal=require_layout(source.heads, causal)[1])
+
+
 def _read_weights(model: Model) -> None:
     try:
-        model.weights = content_digest(model.source.place.files())
+        model.files.weights = content_digest(model.source.place.files())
     except OSError as error:
         model.fault = describe(error)

@@ -1,22 +1,26 @@
 """A sweep from its config to its tables."""
 
 import os
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 from tqdm import tqdm
 
 from treeproj_fast.sweep import executors
 from treeproj_fast.sweep.config import ConfigLike, as_config
 from treeproj_fast.sweep.corpora import stage
-from treeproj_fast.sweep.planning import make_plan
-from treeproj_fast.sweep.store import Store
+from treeproj_fast.sweep.planning import Model, Plan, make_plan
+from treeproj_fast.sweep.store import Store, Survey
 from treeproj_fast.sweep.summary import SENTENCES, summarise
-from treeproj_fast.sweep.tables import read_table, write_csv, write_table
+from treeproj_fast.sweep.tables import read_table
 from treeproj_fast.sweep.tasks import Task, make_tasks
+
+_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,8 @@ class SweepResult:
     """Shards that this call wrote."""
     reused: int = 0
     set_aside: int = 0
+    notices: tuple[str, ...] = ()
+    """What was found damaged, deleted, edited or out of date, and what was done about it."""
 
     def sentences(self) -> pa.Table:
         """Every row of every shard, in memory, sorted by model, corpus, setting and index."""
@@ -65,7 +71,8 @@ def sweep(
         execute = executors.on_this_machine(config, workers)
     plan = make_plan(config, dry=False, progress=progress)
     store, wanted = plan.store, plan.wanted()
-    with store.claimed(plan.manifest()):
+    manifest = plan.manifest()
+    with store.claimed(manifest):
         while plan.unstaged:
             stage(*plan.unstaged.popitem())
         pa.default_memory_pool().release_unused()
@@ -75,13 +82,14 @@ def sweep(
             faults = _run_all(execute, tasks, progress)
             after = store.tidy(wanted)
         summary, failures, examples = summarise(plan, after, faults)
-        write_csv(store.failures.with_suffix(".csv"), failures)
-        write_csv(store.summary.with_suffix(".csv"), summary)
-        write_table(store.failures, failures)
-        write_table(store.summary, summary, options=plan.manifest().options, examples=examples)
+        models = msgspec.to_builtins(manifest.models)
+        store.finish(summary, failures, options=manifest.options, examples=examples, models=models)
     computed = len(before.missing) - len(after.missing)
     reused = sum(map(len, before.good.values()))
-    return SweepResult(store.folder, summary, failures, computed, reused, len(before.stale))
+    notices = *store.notices, *_about_deleted(plan, after)
+    return SweepResult(
+        store.folder, summary, failures, computed, reused, len(before.stale), notices
+    )
 
 
 def load_results(folder: str | os.PathLike[str]) -> SweepResult:
@@ -92,6 +100,19 @@ def load_results(folder: str | os.PathLike[str]) -> SweepResult:
     if not store.summary.exists():
         raise ValueError(f"the sweep in {folder} has not finished; run it again to finish it")
     return SweepResult(store.folder, read_table(store.summary)[0], read_table(store.failures)[0])
+
+
+def _about_deleted(plan: Plan, survey: Survey) -> Iterator[str]:
+    if deleted := [model for model in plan.models if model.source.place.deleted]:
+        yield f"results are kept for deleted checkpoints: {_some(deleted)}"
+    blocks = list(plan.blocks())
+    if lacking := [m for m in deleted if any(m.shard_key(*b) in survey.missing for b in blocks)]:
+        yield f"rows that cannot be computed now are missing for: {_some(lacking)}"
+
+
+def _some(models: list[Model]) -> str:
+    more = f" and {len(models) - _NAMED} more" if len(models) > _NAMED else ""
+    return ", ".join(model.source.name for model in models[:_NAMED]) + more
 
 
 def _run_all(execute: executors.Executor, tasks: list[Task], progress: bool) -> dict[str, str]:

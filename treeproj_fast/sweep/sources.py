@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,15 +14,17 @@ from treeproj_fast.sweep.paths import (
     expand,
     group_of,
     is_glob,
+    matches,
     numeric_order,
     run_and_step,
 )
+from treeproj_fast.sweep.store import Known
 from treeproj_fast.trees import read_lines, read_sentences
 
 if TYPE_CHECKING:
     import torch
 
-    from treeproj_fast.models.checkpoints import Checkpoint, WordTokenizer
+    from treeproj_fast.models.checkpoints import WordTokenizer
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _TRAINERS_FILE = re.compile(r"\.|optimizer|scheduler|scaler|rng_state|train|events\.|README")
@@ -33,6 +36,8 @@ class Place:
 
     where: str
     commit: str | None = None
+    deleted: bool = False
+    """An earlier sweep scored it, and its weights are no longer there."""
 
     def files(self) -> list[Path]:
         """The local files on which the model depends."""
@@ -54,41 +59,48 @@ class Source:
     tokenizer: Place | None
     words: "WordTokenizer | None"
     """For a bare state dict, which records none of this and the next two."""
-    heads: int
-    causal: bool
+    heads: int | None
+    causal: bool | None
 
-    def depth(self) -> int:
+    def inspect(self, stamp: str) -> Known:
+        """All that a sweep must know of the files, but for their digest."""
+        from treeproj_fast.models.checkpoints import read_state_dict
         from treeproj_fast.models.loading import stored_depth
-        from treeproj_fast.models.paper import encoder_depth
+        from treeproj_fast.models.paper import causal_by_keys, encoder_depth
 
-        if self.words:
-            return encoder_depth(self._state_dict(self.words).state)
-        return stored_depth(self.place.where, self.place.commit)
+        if not self.words:
+            return Known(stamp, stored_depth(self.place.where, self.place.commit))
+        state = read_state_dict(self.place.where)
+        return Known(stamp, encoder_depth(state), bare=True, causal=causal_by_keys(state))
 
     def load(self, device: "torch.device") -> tuple[Any, Any]:
+        from treeproj_fast.models.checkpoints import load_state_dict
         from treeproj_fast.models.loading import load_pretrained
 
         if self.words:
-            return self._state_dict(self.words).encoder().to(device), self.words
+            found = load_state_dict(
+                self.place.where, self.words, heads=self.heads, causal=self.causal
+            )
+            return found.encoder().to(device), self.words
         other = (self.tokenizer.where, self.tokenizer.commit) if self.tokenizer else None
         return load_pretrained(self.place.where, device, self.place.commit, tokenizer_from=other)
 
-    def _state_dict(self, words: "WordTokenizer") -> "Checkpoint":
-        from treeproj_fast.models.checkpoints import load_state_dict
 
-        return load_state_dict(self.place.where, words, heads=self.heads, causal=self.causal)
+def find_sources(config: SweepConfig, known: Mapping[str, Known] = {}) -> list[Source]:
+    """In the order of the config's entries, and within each by run and step.
 
-
-def find_sources(config: SweepConfig) -> list[Source]:
-    """In the order of the config's entries, and within each by run and step."""
+    Those of ``known`` that the config names are found even if they have been deleted.
+    """
     found: dict[str, Source] = {}
     for entry in config.models:
         tokenizer = _tokenizer_place(config, entry.tokenizer) if entry.tokenizer else None
         words = functools.cache(functools.partial(_word_tokenizer, config, entry))
         sources = []
-        for name, place in _places(config, entry).items():
+        for name, place in _places(config, entry, known).items():
             run, step = run_and_step(name)
             bare = not place.commit and Path(place.where).is_file()
+            if place.deleted:  # the first release did not record which were bare
+                bare = known[name].bare or name.endswith(STATE_DICT_SUFFIXES)
             rest = tokenizer, words() if bare else None, entry.heads, entry.causal
             sources.append(Source(name, run, step, entry.group or group_of(run), place, *rest))
         for source in sorted(sources, key=lambda s: (numeric_order(s.run), s.step or 0)):
@@ -101,7 +113,7 @@ def tokenizer_digest(place: Place) -> str:
     return place.commit or content_digest(files)
 
 
-def _places(config: SweepConfig, entry: ModelEntry) -> dict[str, Place]:
+def _places(config: SweepConfig, entry: ModelEntry, known: Mapping[str, Known]) -> dict[str, Place]:
     paths = {name: config.locate(name) for name in expand(config, entry.path)}
     if entry.path not in paths and is_glob(entry.path):  # logs and results lie among checkpoints
         paths = {
@@ -109,14 +121,24 @@ def _places(config: SweepConfig, entry: ModelEntry) -> dict[str, Place]:
             for name, path in paths.items()
             if (path.is_dir() or path.suffix in STATE_DICT_SUFFIXES) and path != config.folder
         }
-    if paths:
-        return {name: Place(str(path)) for name, path in paths.items()}
+    places = {name: Place(str(path)) for name, path in paths.items()}
+    for name, earlier in known.items():
+        is_local = earlier.stamp != earlier.weights  # on the hub both are the commit
+        if is_local and matches(entry.path, name) and not _holds_weights(config.locate(name)):
+            places[name] = Place(str(config.locate(name)), deleted=True)
+    if places:
+        return places
     if not entry.revisions:
         return {entry.path: _on_hub(config, "models", entry.path, None, "config.json")}
     return {
         f"{entry.path}@{revision}": _on_hub(config, "models", entry.path, revision, "config.json")
         for revision in entry.revisions
     }
+
+
+def _holds_weights(path: Path) -> bool:
+    files = Place(str(path)).files() if path.exists() else []
+    return path.is_file() or any(file.suffix in STATE_DICT_SUFFIXES for file in files)
 
 
 def _tokenizer_place(config: SweepConfig, name: str) -> Place:

@@ -7,19 +7,20 @@ is a digest of all that those results depend on, then a digest of the settings.
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
-from treeproj_fast.formats import DRAFTS, Format, locked
+from treeproj_fast.formats import DRAFTS, DamagedError, Format, locked, write_bytes
 from treeproj_fast.projection.options import Setting
-from treeproj_fast.sweep.digests import DIGEST_LENGTH, digest
-from treeproj_fast.sweep.tables import read_notes, read_table, write_table
+from treeproj_fast.sweep.digests import DIGEST_LENGTH, content_digest, digest
+from treeproj_fast.sweep.outputs import Outputs
+from treeproj_fast.sweep.tables import Notes, as_csv, read_notes, read_table, write_table
 
 _SHARD_NAME = re.compile(rf"([0-9a-f]{{{DIGEST_LENGTH}}})-[0-9a-f]{{8}}\.parquet")
 
@@ -31,7 +32,11 @@ class Known(msgspec.Struct):
 
     stamp: str
     depth: int
-    weights: str
+    weights: str = ""
+    """A digest of the files' bytes, or the hub's commit."""
+    bare: bool = False
+    causal: bool | None = None
+    """What a bare state dict's keys say."""
 
 
 class Manifest(msgspec.Struct):
@@ -50,6 +55,7 @@ class Survey:
     reusable: list[tuple[str, str, list[Setting]]] = field(default_factory=list)
     """The key, the file's name and the wanted settings of shards that are or will be set aside."""
     missing: dict[str, list[Setting]] = field(default_factory=dict)
+    damaged: list[Path] = field(default_factory=list)
 
 
 class Store:
@@ -61,6 +67,9 @@ class Store:
         self.cache = folder / "cache"
         self.summary = folder / "summary.parquet"
         self.failures = folder / "failures.parquet"
+        self.outputs = Outputs(folder)
+        self.notices: list[str] = []
+        """What was done here that the user should hear of."""
 
     @property
     def tables(self) -> list[Path]:
@@ -70,13 +79,34 @@ class Store:
     def read_manifest(self) -> Manifest | None:
         """None for a folder that a sweep may start in."""
         ours = self.sentences, self.aside, self.cache, *self.tables
-        if (taken := [path for path in ours if path.exists()]) and not self.manifest.exists():
+        taken = [path for path in ours if path.exists()]  # first: a rival writes the manifest first
+        try:
+            return _MANIFEST.read(self.manifest)
+        except (FileNotFoundError, DamagedError) as error:
+            if _shards(self.sentences):
+                return self._recovered_manifest()
+            if isinstance(error, DamagedError):
+                raise ValueError(
+                    f"{self.manifest} is not a sweep's manifest; choose another out"
+                ) from None
+        if taken:
             raise ValueError(f"{taken[0]} exists and is not a sweep's; choose another out")
-        return _MANIFEST.read(self.manifest) if self.manifest.exists() else None
+        return None
+
+    def _recovered_manifest(self) -> Manifest:
+        self.notices.append(f"{self.manifest} was damaged or missing, and is written again")
+        with suppress(FileNotFoundError, DamagedError):
+            return Manifest(
+                {},
+                {},
+                msgspec.convert(read_notes(self.summary).get("models", {}), dict[str, Known]),
+            )
+        return Manifest({}, {}, {})
 
     @contextmanager
     def claimed(self, manifest: Manifest) -> Iterator[None]:
         with locked(self.folder / ".sweep.lock", f"another sweep is running in {self.folder}"):
+            self.outputs.claim()
             _MANIFEST.write(self.manifest, manifest, indent=1)
             for folder in self.sentences, self.cache, self.folder:
                 folder.mkdir(exist_ok=True)
@@ -98,6 +128,7 @@ class Store:
                     lacking -= held
                 else:
                     survey.stale.append(path)
+                    survey.damaged += [] if held else [path]
                     spare = [path, *(other for other in spare if other.name != path.name)]
             for path in spare:
                 if lacking and (common := lacking & _settings_of(path)):
@@ -112,9 +143,9 @@ class Store:
         """Leave in ``sentences`` just the wanted rows. Other shards are set aside, not deleted."""
         survey = self.survey(wanted)
         if survey.stale:
-            for table in self.tables:
-                table.unlink(missing_ok=True)
+            self._withdraw()
             self.aside.mkdir(exist_ok=True)
+        self.notices += [f"{path} was damaged, and is set aside" for path in survey.damaged]
         for path in survey.stale:
             path.replace(self.aside / path.name)
         for key, name, settings in survey.reusable:
@@ -128,6 +159,41 @@ class Store:
                 write_table(target, table.filter(kept), **notes)
             survey.good[key].append(target)
         return survey
+
+    def finish(self, summary: pa.Table, failures: pa.Table, /, **notes: Unpack[Notes]) -> None:
+        """Write the tables. A report of other results goes first, lest it look current."""
+        texts = {self.summary: as_csv(summary), self.failures: as_csv(failures)}
+        if texts != {path: _csv_of(path) for path in texts}:
+            self._withdraw()
+        self._keep_edits()
+        write_table(self.failures, failures)
+        write_table(self.summary, summary, **notes)
+        for path, text in texts.items():
+            write_bytes(path.with_suffix(".csv"), text)
+
+    def _withdraw(self) -> None:
+        if self.outputs.move_to(self.aside / "report"):
+            self.notices.append(
+                f"the report is out of date, and has moved to {self.aside / 'report'}"
+            )
+        self._keep_edits()
+        for table in reversed(self.tables):
+            table.unlink(missing_ok=True)
+
+    def _keep_edits(self) -> None:
+        for table in self.summary, self.failures:
+            path = table.with_suffix(".csv")
+            if path.exists() and path.read_bytes() != _csv_of(table):
+                kept = path.replace(path.with_stem(f"{path.stem}-{content_digest([path])[:8]}"))
+                self.notices.append(
+                    f"{path} differed from {table.name}, and is kept as {kept.name}"
+                )
+
+
+def _csv_of(path: Path) -> bytes | None:
+    with suppress(FileNotFoundError, DamagedError):
+        return as_csv(read_table(path)[0])
+    return None
 
 
 def at_setting(table: pa.Table, setting: Setting) -> np.ndarray:
@@ -147,5 +213,5 @@ def _settings_of(path: Path) -> set[Setting]:
     """None of them, if the file is damaged."""
     try:
         return {Setting(*pair) for pair in read_notes(path)["settings"]}
-    except (pa.ArrowInvalid, OSError):
+    except DamagedError:
         return set()

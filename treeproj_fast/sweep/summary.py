@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +59,7 @@ def summarise(
 ) -> tuple[pa.Table, pa.Table, dict[str, dict[str, list[str]]]]:
     """The summary, the failures, and by model and corpus the shards that hold example charts.
 
-    A checkpoint has rows only for the corpora that it has finished.
+    A checkpoint has rows only for the corpora and settings that it has finished.
     """
     summary, failures = [SUMMARY.empty_table()], [FAILURES.empty_table()]
     examples: dict[str, dict[str, list[str]]] = {}
@@ -70,11 +71,14 @@ def summarise(
         name, unfinished = model.source.name, bool(model.fault)
         for corpus in () if model.fault else plan.corpora:
             keys = [model.shard_key(corpus, block) for block in corpus.blocks]
-            if any(key in survey.missing for key in keys):
-                unfinished = True
+            missing = {setting for key in keys for setting in survey.missing.get(key, ())}
+            unfinished |= bool(missing) and not model.source.place.deleted
+            if not (settings := [each for each in model.settings if each not in missing]):
                 continue
             table, failed = _gather([path for key in keys for path in survey.good[key]])
-            rows = _corpus_rows(plan, model, corpus, table, baselines[corpus])
+            rows = _corpus_rows(
+                plan, replace(model, settings=settings), corpus, table, baselines[corpus]
+            )
             summary.append(pa.Table.from_pylist(list(rows), SUMMARY))
             if failed:
                 records = [dict(zip(FAILURES.names, (name, corpus.name, *f))) for f in failed]

@@ -1,6 +1,7 @@
-"""Versioned Parquet files and CSV files, written atomically."""
+"""Versioned and checked Parquet files, and CSV files."""
 
 import csv
+import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
@@ -8,14 +9,14 @@ from typing import Any, TypedDict, Unpack
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from treeproj_fast.formats import Format, atomic_file
+from treeproj_fast.formats import CHECKSUM, DamagedError, Format, check_seal, sealed, write_bytes
 
 _KEY = b"treeproj_fast"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 class Notes(TypedDict, total=False):
-    """What a table's metadata holds: three fields of a shard, one of a corpus, two of a summary."""
+    """A table's metadata: three fields of a shard, one of a corpus, and three of a summary."""
 
     settings: Sequence[tuple[int, int]]
     failures: list[tuple[int, int, str]]
@@ -23,6 +24,7 @@ class Notes(TypedDict, total=False):
     facts: dict[str, Any]
     options: dict[str, Any]
     examples: dict[str, dict[str, list[str]]]
+    models: dict[str, Any]
 
 
 _FORMAT = Format("treeproj_fast.table", 1, Notes)
@@ -31,35 +33,50 @@ _FORMAT = Format("treeproj_fast.table", 1, Notes)
 def write_table(
     path: Path, table: pa.Table, rows_a_group: int | None = None, **notes: Unpack[Notes]
 ) -> None:
-    with atomic_file(path) as draft, draft.open("wb") as file:
-        pq.write_table(
-            table.replace_schema_metadata({_KEY: _FORMAT.encode(notes)}), file, rows_a_group
-        )
+    table = table.replace_schema_metadata({_KEY: _FORMAT.encode(notes)})
+
+    def build(checksum: str) -> bytes:
+        with pq.ParquetWriter(buffer := io.BytesIO(), table.schema) as writer:
+            writer.write_table(table, rows_a_group)
+            writer.add_key_value_metadata({CHECKSUM: checksum})
+        return buffer.getvalue()
+
+    write_bytes(path, sealed(build))
 
 
 def read_notes(path: Path) -> Notes:
     return read_table(path, [])[1]
 
 
-def read_table(
-    path: Path, columns: list[str] | None = None, group: int | None = None
-) -> tuple[pa.Table, Notes]:
+def read_table(path: Path, columns: list[str] | None = None) -> tuple[pa.Table, Notes]:
+    """The whole file is checked, whichever columns are read."""
+    data = path.read_bytes()
+    try:
+        file = pq.ParquetFile(pa.BufferReader(data))
+        metadata = file.metadata.metadata or {}
+        checksum = metadata.get(CHECKSUM.encode())
+        check_seal(data, checksum.decode() if checksum else None, path)
+        if not checksum:  # of the first release: damage shows only if it breaks the decoding
+            file.read(use_threads=False).validate(full=True)
+        notes = _FORMAT.decode(metadata.get(_KEY, b""), path, format=_FORMAT.name)
+        return file.read(columns, use_threads=False).replace_schema_metadata(None), notes
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise DamagedError(path, " ".join(str(error).split())) from None
+
+
+def read_group(path: Path, columns: list[str], group: int) -> pa.Table:
+    """One row group of a file that was checked when the sweep began."""
     with pq.ParquetFile(path) as file:
-        notes = _FORMAT.decode(
-            (file.metadata.metadata or {}).get(_KEY, b""), path, format=_FORMAT.name
-        )
-        groups = range(file.num_row_groups) if group is None else [group]
-        table = file.read_row_groups(groups, columns, use_threads=False)
-        return table.replace_schema_metadata(None), notes
+        return file.read_row_group(group, columns, use_threads=False)
 
 
-def write_csv(path: Path, table: pa.Table) -> None:
+def as_csv(table: pa.Table) -> bytes:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
-    with atomic_file(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerow(map(_as_text, table.column_names))
-        for batch in table.to_batches(1024):
-            writer.writerows(map(_as_text, row.values()) for row in batch.to_pylist())
+    writer = csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(map(_as_text, table.column_names))
+    for batch in table.to_batches(1024):
+        writer.writerows(map(_as_text, row.values()) for row in batch.to_pylist())
+    return text.getvalue().encode()
 
 
 def _as_text(cell: Any) -> Any:

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from treeproj_fast import kernels
+from treeproj_fast.formats import DamagedError
 from treeproj_fast.models.checkpoints import WordTokenizer
 from treeproj_fast.models.tokens import SentenceError, Tokenized, tokenize
 from treeproj_fast.projection.options import Options, Setting
@@ -54,7 +55,8 @@ def run_task(task: Task, device: str | None = None, progress: Progress = None) -
     if not store.manifest.exists():
         raise ValueError(f"a worker cannot see {store.folder}; all must share that folder")
     try:
-        _write_shards(task, store, device or task.config.device, progress)
+        if task.unwritten():
+            _write_shards(task, store, device or task.config.device, progress)
     except _CheckpointError as error:
         return str(error)
     return None
@@ -70,19 +72,16 @@ def _write_shards(task: Task, store: Store, device: str | None, progress: Progre
             memory_budget=config.memory_budget,
             add_bos=config.add_bos,
         )
-        if model.stamp != (source.place.commit or stamp(source.place.files())):
+        if model.files.stamp != (source.place.commit or stamp(source.place.files())):
             raise ValueError("its files changed after the sweep began")
         tokenizer_key = _tokenizer_key(projector.tokenizer) or model.key
-    for piece in task.pieces:
-        path = store.shard(model.shard_key(piece.corpus, piece.block), piece.settings)
-        if path.exists():  # a worker wrote it and then died
-            continue
+    for piece in task.unwritten():
         block = piece.corpus.read(piece.block)
         cached = f"tokens-{digest(tokenizer_key, piece.corpus.key, piece.block)}.parquet"
         tokens = _tokens(projector.tokenizer, block, store.cache / cached)
         with _blaming_the_checkpoint():
             table, notes = _shard(task, piece, block, tokens, projector, progress)
-        write_table(path, table, **notes)
+        write_table(task.path_of(piece), table, **notes)
 
 
 def _tokenizer_key(tokenizer: Any) -> str | None:
@@ -96,7 +95,7 @@ def _tokenizer_key(tokenizer: Any) -> str | None:
 
 def _tokens(tokenizer: Any, block: Block, cached: Path) -> list[Tokenized | str]:
     """Each sentence's tokens or fault, kept for every checkpoint with an equal tokenizer."""
-    if cached.exists():
+    with suppress(FileNotFoundError, DamagedError):
         columns = read_table(cached)[0].to_pydict().values()
         words = [s.words if isinstance(s, Tree) else tuple(s) for s in block.sentences]
         return [
