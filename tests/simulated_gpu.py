@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from treeproj_fast import kernels
+from treeproj_fast.studies import steps
 
 GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
 _PLACES = {"device": GPU, "is_cuda": True, "is_cpu": False}
@@ -125,6 +126,17 @@ def _launcher(name, run):
     return launch
 
 
+class Unrecorded:
+    """In place of CUDA graphs: a replay runs the Python again."""
+
+    def __init__(self, device):
+        pass
+
+    def run_and_record(self, work):
+        work()
+        return work
+
+
 _CUDA = {
     "is_available": True,
     "device_count": 1,
@@ -139,7 +151,7 @@ _CUDA = {
     "mem_get_info": (1 << 30, 1 << 30),
     "memory_reserved": 0,
     "memory_allocated": 0,
-    "current_stream": types.SimpleNamespace(cuda_stream=0),
+    "current_stream": types.SimpleNamespace(cuda_stream=0, is_capturing=lambda: False),
     "stream": contextlib.nullcontext(),
     "device": contextlib.nullcontext(),
     **dict.fromkeys(["synchronize", "set_device", "manual_seed", "get_rng_state", "set_rng_state"]),
@@ -154,6 +166,8 @@ def pytest_load_initial_conftests():
     # A checkpoint reads its tensors' devices where the marks do not show, and again where they do.
     checkpoint._allowed_determinism_checks_to_fns["default"] = lambda tensor: tensor.shape
     torch.cuda.Stream = types.SimpleNamespace
+    torch.accelerator.current_stream = torch.cuda.current_stream
+    steps.Graphs = Unrecorded
     run_backward = torch.autograd._engine_run_backward
 
     def placed_backward(*args, **kwargs):

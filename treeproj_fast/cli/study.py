@@ -71,6 +71,8 @@ def train(
     rate: Rate = None,
     evaluated: Annotated[int | None, _option("Examples of a split that are scored.")] = None,
     precision: Annotated[str, _option("fp32, or bf16 where the device has it.")] = "fp32",
+    drop_inputs: Annotated[bool | None, _option("Dropout on the embeddings too.")] = None,
+    pooled: Annotated[int | None, _option("Batches sorted by length together.")] = None,
     seed: Seed = 0,
     device: Device = None,
     as_json: shared.Json = False,
@@ -85,6 +87,8 @@ def train(
         rate=rate,
         evaluated=evaluated,
         precision=precision,
+        drop_inputs=drop_inputs,
+        pooled=pooled,
         seed=seed,
     )
     from treeproj_fast.studies import tasks, training

@@ -127,8 +127,10 @@ class PaperEncoder(nn.Module):
         positions: int = 5000,
         causal: bool = False,
         dropout: float = 0.0,
+        input_dropout: float = 0.0,
     ) -> None:
         super().__init__()
+        self.input_dropout = input_dropout
         self.encoder_eos, self.encoder_sos = words, words + 1
         self.input_embedding, self.pos = embedding(words + 2, width), sinusoids(positions, width)
         layers = nn.ModuleList(
@@ -173,6 +175,7 @@ class PaperEncoder(nn.Module):
     def encoder_only(self, ids: Tensor, mask: Tensor | list[Tensor], layer_id: int = -1) -> Tensor:
         """``mask`` is ``[B, T]`` and True at hidden keys, or a list with one for each block."""
         states = embed(self.input_embedding, self.pos, ids)
+        states = F.dropout(states, self.input_dropout, self.training)
         for index, layer in enumerate(self.layers):
             states = layer(states, mask[index] if isinstance(mask, list) else mask)
             if index == layer_id:

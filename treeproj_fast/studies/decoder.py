@@ -41,9 +41,10 @@ class PaperDecoder(nn.Module):
         *,
         positions: int = 5000,
         dropout: float = 0.0,
+        input_dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        self.boundary = words
+        self.boundary, self.input_dropout = words, input_dropout
         self.output_embedding, self.pos = embedding(words + 1, width), sinusoids(positions, width)
         self.output_map = nn.ParameterDict({"bias": torch.zeros(words + 1)})
         layers = nn.ModuleList(DecoderLayer(width, heads, hidden, dropout) for _ in range(depth))
@@ -60,6 +61,7 @@ class PaperDecoder(nn.Module):
         cache = {} if cache is None else cache
         start = cache[layers[0].self_attn].shape[2] if cache else 0
         states = embed(self.output_embedding, self.pos, ids, start)
+        states = F.dropout(states, self.input_dropout, self.training)
         for layer in layers:
             states = layer.decode(states, memory, keep[:, None, None, :], cache)
         return F.linear(states, self.output_embedding.weight, self.output_map["bias"])

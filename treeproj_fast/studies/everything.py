@@ -23,6 +23,7 @@ from treeproj_fast.sweep.digests import content_digest, digest
 from treeproj_fast.sweep.outputs import Outputs
 
 RESULTS = Format("treeproj_fast.study", 1, dict[str, Any])
+_NOT_PROBED = ("drop_inputs", "pooled")  # fields of a recipe that a probe ignores
 _PROBE = Format("treeproj_fast.probe", 1, dict[str, Any])
 
 type Results = dict[str, list[Row]]
@@ -137,7 +138,8 @@ class _Study:
         """Kept on disk under a digest of all that it depends on: a probe takes long to train."""
         threshold, recipe = point["threshold"], self.preset.probe
         files = content_digest([self.out / point["model"] / WEIGHTS, self.gold_file])
-        path = self.out / "probes" / f"{digest(1, files, threshold, repr(recipe))}.json"
+        read = ", ".join(f"{k}={v!r}" for k, v in vars(recipe).items() if k not in _NOT_PROBED)
+        path = self.out / "probes" / f"{digest(1, files, threshold, f'Recipe({read})')}.json"
         try:
             row = _PROBE.read(path, format=_PROBE.name, version=1)
         except (FileNotFoundError, DamagedError):

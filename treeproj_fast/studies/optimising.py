@@ -10,8 +10,6 @@ from treeproj_fast.batching import Ints, padded_slices
 from treeproj_fast.studies.presets import Recipe
 
 PADDING = -100  # the target that cross_entropy ignores
-# Examples are sorted by length within this many batches, which leaves little padding.
-_POOL = 16
 
 
 def padded(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
@@ -19,15 +17,17 @@ def padded(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
     return torch.tensor([[*row, *[PADDING] * (width - len(row))] for row in rows], device=device)
 
 
-def training_batches(lengths: Sequence[int], size: int, seed: int) -> Iterator[list[int]]:
-    """Endless epochs of example indices."""
+def training_batches(
+    lengths: Sequence[int], size: int, seed: int, pooled: int = Recipe.pooled
+) -> Iterator[list[int]]:
+    """Endless epochs of example indices, sorted by length within ``pooled`` batches."""
     rng = random.Random(seed)
     order = list(range(len(lengths)))
     while True:
         rng.shuffle(order)
         batches = []
-        for start in range(0, len(order), size * _POOL):
-            pool = sorted(order[start : start + size * _POOL], key=lengths.__getitem__)
+        for start in range(0, len(order), size * pooled):
+            pool = sorted(order[start : start + size * pooled], key=lengths.__getitem__)
             batches += [pool[at : at + size] for at in range(0, len(pool), size)]
         rng.shuffle(batches)
         yield from batches
@@ -52,7 +52,11 @@ class Optimiser:
 
     def update(self, loss: Tensor, step: int) -> None:
         """Make the update numbered ``step``, from 1."""
-        self.adam.param_groups[0]["lr"] = learning_rate(self._recipe, step)
+        self.descend(loss, learning_rate(self._recipe, step))
+
+    def descend(self, loss: Tensor, rate: float | Tensor) -> None:
+        recording = loss.is_cuda and torch.cuda.is_current_stream_capturing()
+        self.adam.param_groups[0].update(lr=rate, capturable=recording)
         self.adam.zero_grad()
         loss.backward()
         nn.utils.clip_grad_norm_(self._parameters, 1.0)

@@ -16,7 +16,7 @@ def require_positive(**values: float) -> None:
 
 @dataclass(frozen=True)
 class Recipe:
-    """A transformer's size and how it is trained. The defaults are the paper's on COGS."""
+    """A transformer's size and how it is trained. The default sizes are the paper's on COGS."""
 
     objective: str = "seq2seq"
     depth: int = 2
@@ -37,12 +37,17 @@ class Recipe:
     precision: str = "fp32"
     """With "bf16" the training passes run under autocast. Weights and accuracies stay float32."""
     seed: int = 0
+    drop_inputs: bool = False
+    """Apply dropout to the embeddings too, as the authors' code does."""
+    pooled: int = 16
+    """Examples are sorted by length within this many batches, which leaves little padding.
+    With 1 a batch is a random sample, as in the authors' code."""
 
     def __post_init__(self) -> None:
         if self.objective not in OBJECTIVES:
             raise ValueError(f"objective must be seq2seq or masked, not {self.objective!r}")
         require_choice("precision", self.precision)
-        others = ("objective", "dropout", "warmup", "precision", "seed")
+        others = ("objective", "dropout", "warmup", "precision", "seed", "drop_inputs")
         require_positive(**{name: v for name, v in vars(self).items() if name not in others})
         if self.width % self.heads or self.width % 2:
             raise ValueError(f"width must be even and divide among {self.heads} heads")
@@ -105,15 +110,16 @@ def _small(recipe: Recipe, **fields: Any) -> Preset:
     return Preset(recipe, SMALL_PROBE, rate_over_depth=True, **sizes, **fields)
 
 
+_PAPER = Recipe(drop_inputs=True, pooled=1)
 _SMALL = Recipe(width=64, heads=4, hidden=128, dropout=0, rate=3e-3, warmup=200, evaluated=300)
 _TINY = replace(_SMALL, decoder_depth=1, width=16, hidden=16, steps=9, every=3, warmup=2)
 _TINY_PROBE = replace(SMALL_PROBE, width=16, hidden=16, steps=5, warmup=1)
 
 PRESETS: dict[str, dict[str, Preset]] = {
     "paper": {
-        "cogs": Preset(Recipe(), PAPER_PROBE),
-        "m-pcfgset": Preset(Recipe(steps=300_000, every=2000), PAPER_PROBE),
-        "geoquery": Preset(Recipe(steps=50_000, every=500), PAPER_PROBE, seeds=10),
+        "cogs": Preset(_PAPER, PAPER_PROBE),
+        "m-pcfgset": Preset(replace(_PAPER, steps=300_000, every=2000), PAPER_PROBE),
+        "geoquery": Preset(replace(_PAPER, steps=50_000, every=500), PAPER_PROBE, seeds=10),
     },
     "small": {
         "cogs": _small(replace(_SMALL, steps=2000, every=200)),

@@ -6,14 +6,15 @@ import itertools
 import logging
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from treeproj_fast import kernels
 from treeproj_fast.formats import DamagedError, locked
-from treeproj_fast.kernels import matmul
 from treeproj_fast.models import checkpoints
 from treeproj_fast.models.checkpoints import WordTokenizer
 from treeproj_fast.models.paper import PaperEncoder
@@ -22,11 +23,20 @@ from treeproj_fast.studies.decoder import PaperDecoder
 from treeproj_fast.studies.optimising import Optimiser, training_batches
 from treeproj_fast.studies.presets import Recipe
 from treeproj_fast.studies.rows import Row, sample
+from treeproj_fast.studies.steps import ReplayedSteps, Steps
 from treeproj_fast.studies.tasks import MAX_TARGET, Example, Task
-from treeproj_fast.studies.transformer import Learner, MaskedModel, Pair, Seq2Seq
+from treeproj_fast.studies.transformer import (
+    Learner,
+    MaskedModel,
+    Pair,
+    Seq2Seq,
+    evaluation_batches,
+)
 
 ACCURACIES = ("in_domain", "generalisation")
 _POSITIONS = MAX_TARGET + 24
+_Snapshot = tuple[list[Row], dict[str, Tensor], dict[str, Tensor]]
+"""The history, the weights and the optimiser's state."""
 
 
 def tokenizers(task: Task) -> tuple[WordTokenizer, WordTokenizer]:
@@ -80,11 +90,12 @@ class _Trainer:
         self.recipe, self.out, self.device = recipe, out, device
         self.source, self.target = tokenizers(task)
         self.pairs = encode(task.train, self.source, self.target)
-        self.held_out = {
+        held_out = {
             name: encode(sample(split, recipe.evaluated), self.source, self.target)
             for name, split in zip(ACCURACIES, (task.val, task.gen))
         }
-        data = repr((self.source.vocabulary, self.target.vocabulary, self.pairs, self.held_out))
+        data = repr((self.source.vocabulary, self.target.vocabulary, self.pairs, held_out))
+        self.held_out = {name: evaluation_batches(held_out[name], device) for name in held_out}
         self.settings = dataclasses.asdict(recipe) | {
             "task": task.name,
             "data": hashlib.sha256(data.encode()).hexdigest()[:16],
@@ -99,6 +110,7 @@ class _Trainer:
         recipe = self.recipe
         shape = recipe.width, recipe.heads, recipe.hidden
         options: dict[str, Any] = {"positions": _POSITIONS, "dropout": recipe.dropout}
+        options["input_dropout"] = recipe.dropout * recipe.drop_inputs
         encoder = PaperEncoder(len(self.source.vocabulary), recipe.depth, *shape, **options)
         if recipe.objective == "masked":
             return MaskedModel(encoder)
@@ -106,28 +118,31 @@ class _Trainer:
         return Seq2Seq(encoder, PaperDecoder(words, recipe.decoder_depth, *shape, **options))
 
     def run(self, report: Callable[[Row], None]) -> list[Row]:
-        recipe = self.recipe
+        recipe, on_gpu = self.recipe, self.device.type == "cuda"
         if folders := run_checkpoints(self.out):
             self._resume(folders)
         else:
-            report(self._save(0, None))
+            report(self._save(*self._snapshot(0, None)))
         done = self.history[-1]["step"]
         reads_targets = recipe.objective == "seq2seq"
         lengths = [len(source) + reads_targets * len(target) for source, target in self.pairs]
-        batches = itertools.islice(training_batches(lengths, recipe.batch, recipe.seed), done, None)
-        rough = recipe.precision == "bf16" and matmul.bf16_pays(self.device)
-        autocast = torch.autocast(self.device.type, torch.bfloat16, enabled=rough)
-        losses = []
-        for step, batch in zip(range(done + 1, recipe.steps + 1), batches):
-            with seeded(seed_from(recipe.seed, step), self.device), autocast:
-                loss = self.model.loss([self.pairs[index] for index in batch])
-            self.optimiser.update(loss, step)
-            losses.append(loss.detach())
-            if step % recipe.every == 0 or step == recipe.steps:
-                mean, losses = torch.stack(losses).mean(), []
-                if not mean.isfinite():
-                    raise ValueError(f"training diverged before step {step}; lower the rate")
-                report(self._save(step, mean.item()))
+        endless = training_batches(lengths, recipe.batch, recipe.seed, recipe.pooled)
+        batches = itertools.islice(endless, done, recipe.steps)
+        steps = (ReplayedSteps if on_gpu else Steps)(self.model, self.optimiser, recipe, self.pairs)
+        saving: Future[Row] | None = None
+        with ThreadPoolExecutor(1) as writer:
+            for stretch in itertools.batched(batches, recipe.every):
+                loss = steps.run(stretch, done + 1)
+                if saving:
+                    report(saving.result())
+                done += len(stretch)
+                if not loss.isfinite():
+                    raise ValueError(f"training diverged before step {done}; lower the rate")
+                snapshot = self._snapshot(done, loss.item())
+                if on_gpu and done < recipe.steps:  # the GPU trains on while the disk is written
+                    saving = writer.submit(self._save, *snapshot)
+                else:
+                    report(self._save(*snapshot))
         return self.history
 
     def _resume(self, folders: list[Path]) -> None:
@@ -142,8 +157,9 @@ class _Trainer:
 
     def _restore(self, folders: list[Path]) -> None:
         last, folder = _latest(self.out, folders), folders[-1]
+        stored = dataclasses.asdict(Recipe()) | last.extra["settings"]  # version 1 has fewer
         for name, value in self.settings.items():
-            if (earlier := last.extra["settings"].get(name)) != value:
+            if (earlier := stored.get(name)) != value:
                 raise ValueError(
                     f"{self.out} holds a run with {name} {earlier}, not {value}; "
                     "choose another folder"
@@ -156,26 +172,35 @@ class _Trainer:
         restore_optimiser(self.optimiser.adam, moments)
         self.clock -= self.history[-1]["cpu_seconds"]
 
-    def _save(self, step: int, loss: float | None) -> Row:
+    def _snapshot(self, step: int, loss: float | None) -> _Snapshot:
         record: Row = {"step": step, "loss": loss}
-        record |= {name: self.model.accuracy(pairs) for name, pairs in self.held_out.items()}
+        record |= {name: self.model.accuracy(split) for name, split in self.held_out.items()}
         record["cpu_seconds"] = round(time.process_time() - self.clock, 1)
-        self.history.append(record)
+        self.history = [*self.history, record]
+        moments = optimiser_state(self.optimiser.adam) if step < self.recipe.steps else {}
+        weights, moments = (
+            {name: tensor.cpu() for name, tensor in tensors.items()}
+            for tensors in (self.model.paper_state(), moments)
+        )
+        return self.history, weights, moments
+
+    def _save(
+        self, history: list[Row], weights: dict[str, Tensor], moments: dict[str, Tensor]
+    ) -> Row:
+        step = history[-1]["step"]
         checkpoints.save_checkpoint(
             self.out / f"step-{step}",
-            self.model.paper_state(),
+            weights,
             self.source,
             heads=self.recipe.heads,
             extra={
                 "settings": self.settings,
                 "target_vocabulary": self.target.vocabulary,
-                "history": self.history,
+                "history": history,
             },
-            trainer_tensors=optimiser_state(self.optimiser.adam)
-            if step < self.recipe.steps
-            else None,
+            trainer_tensors=moments,
         )
         # The moments are twice the weights. The last two are kept, in case one is damaged.
         for folder in run_checkpoints(self.out)[: -2 if step < self.recipe.steps else None]:
             (folder / checkpoints.TRAINER).unlink(missing_ok=True)
-        return record
+        return history[-1]

@@ -18,6 +18,17 @@ MASKED_SHARE = 0.15
 MASK = 0  # the id of <pad>, which no sentence holds
 
 
+def padded_pairs(pairs: Sequence[Pair], device: torch.device) -> tuple[Tensor, Tensor]:
+    sources, targets = zip(*pairs)
+    return padded(sources, device), padded(targets, device)
+
+
+def evaluation_batches(pairs: Sequence[Pair], device: torch.device) -> list[tuple[Tensor, Tensor]]:
+    lengths = [len(source) + len(target) for source, target in pairs]
+    groups = length_groups(lengths, 32768) if device.type == "cuda" else length_groups(lengths)
+    return [padded_pairs([pairs[index] for index in group], device) for group in groups]
+
+
 class Learner(nn.Module):
     encoder: PaperEncoder
 
@@ -26,6 +37,9 @@ class Learner(nn.Module):
         return self.encoder.input_embedding.weight.device
 
     def forward(self, pairs: Sequence[Pair]) -> tuple[Tensor, Tensor]:
+        return self.predict(*padded_pairs(pairs, self.device))
+
+    def predict(self, ids: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Logits, and the ids that they should predict."""
         raise NotImplementedError
 
@@ -38,10 +52,13 @@ class Learner(nn.Module):
             part.load_state_dict({key: state[key] for key in part.state_dict() if key in state})
 
     def loss(self, pairs: Sequence[Pair]) -> Tensor:
-        logits, targets = self(pairs)
-        return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+        return _cross_entropy(*self(pairs))
 
-    def accuracy(self, pairs: Sequence[Pair]) -> float:
+    def padded_loss(self, ids: Tensor, targets: Tensor) -> Tensor:
+        """The same loss, with no shape that depends on a value."""
+        return _cross_entropy(*self.predict(ids, targets))
+
+    def accuracy(self, batches: Sequence[tuple[Tensor, Tensor]]) -> float:
         """From 0 to 100: of whole targets, or of masked words.
 
         Greedy decoding gives a target exactly when each of its words wins given the true ones
@@ -51,8 +68,8 @@ class Learner(nn.Module):
         training = self.training
         with torch.no_grad(), seeded(seed_from("accuracy"), self.device):
             self.eval()
-            for group in length_groups([len(source) + len(target) for source, target in pairs]):
-                logits, targets = self([pairs[index] for index in group])
+            for batch in batches:
+                logits, targets = self.predict(*batch)
                 right.append(((logits.argmax(-1) == targets) | (targets == PADDING)).all(1))
             self.train(training)
         return 100 * torch.cat(right).double().mean().item()
@@ -79,8 +96,7 @@ class Seq2Seq(Learner):
         model.load_paper_state(state)
         return model.eval()
 
-    def forward(self, pairs: Sequence[Pair]) -> tuple[Tensor, Tensor]:
-        ids, targets = (padded(side, self.device) for side in zip(*pairs))
+    def predict(self, ids: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         memory = self.encoder.encoder_only(ids.clamp_min(0), ids == PADDING)
         return self.decoder.forced(targets, memory, ids != PADDING), targets
 
@@ -92,11 +108,22 @@ class MaskedModel(Learner):
         width = encoder.input_embedding.embedding_dim
         self.head = nn.ModuleDict({"mlm_head": nn.Linear(width, encoder.encoder_eos)})
 
-    def forward(self, pairs: Sequence[Pair]) -> tuple[Tensor, Tensor]:
+    def predict(self, ids: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """A row for each masked word."""
-        ids = padded([source for source, _ in pairs], self.device)
+        states, masked = self._encode_masked(ids)
+        return self.head["mlm_head"](states[masked])[:, None], ids[masked][:, None]
+
+    def padded_loss(self, ids: Tensor, targets: Tensor) -> Tensor:
+        states, masked = self._encode_masked(ids)
+        return _cross_entropy(self.head["mlm_head"](states), ids.masked_fill(~masked, PADDING))
+
+    def _encode_masked(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         is_word = (ids != PADDING) & (ids < self.encoder.encoder_eos)
         draws = torch.rand(ids.shape, device=self.device).masked_fill(~is_word, 1)
         masked = (draws < MASKED_SHARE) | (draws == draws.min())  # never an empty batch
         states = self.encoder.encoder_only(ids.clamp_min(0).masked_fill(masked, MASK), ids < 0)
-        return self.head["mlm_head"](states[masked])[:, None], ids[masked][:, None]
+        return states, masked
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
