@@ -1,21 +1,23 @@
 """``treeproj project``: the tree projection of each sentence in a file."""
 
+__lazy_modules__ = ["treeproj_fast.models.tokens", "treeproj_fast.projection.projector"]
+
+import functools
 import json
 import sys
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 
 from treeproj_fast.cli import options as shared
+from treeproj_fast.cli.streaming import Input
+from treeproj_fast.models.tokens import SentenceError, Tokenized, TooLongError
 from treeproj_fast.projection.options import CHOICES, Options, require_choice
-from treeproj_fast.trees import Sentence, Tree, baseline_scores, bracket_score, located
+from treeproj_fast.projection.projector import Projection, Projector
+from treeproj_fast.trees import Sentence, Summary
 
-if TYPE_CHECKING:
-    from treeproj_fast.models.tokens import Tokenized
-    from treeproj_fast.projection.projector import Projection, Projector
-
-# Output is written a window at a time. Windows grow, so the first trees come soon.
-_FIRST_WINDOW, _LARGEST_WINDOW = 64, 4096
+_LARGEST_WINDOW = 4096
 
 
 def _choice(option: str) -> typer.models.OptionInfo:
@@ -32,8 +34,23 @@ def project(
     distance: Annotated[str, _choice("distance")] = "cosine",
     decoder: Annotated[str, _choice("decoder")] = "greedy",
     score: Annotated[str, _choice("score")] = "split",
-    seed: Annotated[int, typer.Option(help="For the sampled score and random baseline.")] = 0,
+    context: Annotated[
+        str | None, typer.Option(help="Text before each sentence; with --chat, the system turn.")
+    ] = None,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Each sentence is the user's turn in the chat template.")
+    ] = False,
+    control: Annotated[
+        bool, typer.Option("--control", help="Compare with the same architecture, untrained.")
+    ] = False,
+    seed: Annotated[int, typer.Option(help="For the control and every other random draw.")] = 0,
     precision: Annotated[str, _choice("precision")] = "fp32",
+    dtype: Annotated[
+        str, typer.Option(help="Of the weights: auto (as stored), float32, bfloat16 or float16.")
+    ] = "auto",
+    device_map: Annotated[
+        str | None, typer.Option(help="As in transformers: auto spreads the model over devices.")
+    ] = None,
     device: Annotated[str | None, typer.Option(help="Default: the GPU if there is one.")] = None,
     revision: Annotated[str | None, typer.Option(help="A hub branch, tag or commit.")] = None,
     bos: Annotated[bool, typer.Option(help="Put a causal model's BOS in front.")] = True,
@@ -42,86 +59,93 @@ def project(
     format: shared.Format = None,
     skip_long: shared.SkipLong = False,
 ) -> None:
-    """Write each sentence's tree on stdout, and a summary on stderr."""
+    """Write each sentence's tree on stdout, and a summary with 95% intervals on stderr."""
     chosen = Options(distance, decoder, score, seed)
     require_choice("precision", precision)
-    sentences = shared.read_input(file, encoding, format, skip_long)
-    if not sentences:
-        raise ValueError(f"{file} holds no sentence to project")
+    source = Input(file, encoding, format, skip_long)
 
-    with shared.starting_up():
-        from tqdm import tqdm
+    @functools.cache  # at the first sentence, so that a fault in the file costs no wait
+    def projectors() -> "list[Projector]":
+        with shared.starting_up():
+            projector = Projector.from_pretrained(
+                model,
+                device=device,
+                revision=revision,
+                precision=precision,
+                add_bos=bos,
+                dtype=dtype,
+                device_map=device_map,
+            )
+            return [projector, projector.untrained(seed)] if control else [projector]
 
-        from treeproj_fast.models.tokens import SentenceError
-        from treeproj_fast.projection.projector import Projector
-
-        projector = Projector.from_pretrained(
-            model, device=device, revision=revision, precision=precision, add_bos=bos
-        )
-    usable = _tokenize(projector, sentences, file, skip_long)
-    # Plain text needs no more than its running total, however long the file is.
-    total, trees, start, size = 0.0, [], 0, _FIRST_WINDOW
-    with tqdm(total=len(usable), unit="sentence", disable=None, leave=False) as bar:
-        while window := usable[start : start + size]:
-            try:
-                results = projector.project(
-                    [tokens for _, tokens in window],
-                    threshold,
-                    layer=layer,
-                    progress=bar.update,
-                    **vars(chosen),
-                )
-            except SentenceError as error:
-                raise ValueError(located(file, window[error.index][0].line, error.reason)) from None
-            lines = [_line(s, result, as_json) for (s, _), result in zip(window, results)]
-            with bar.external_write_mode():
-                print(*lines, sep="\n", flush=True)
-            total += sum(result.score for result in results)
-            trees += [r.tree for (s, _), r in zip(window, results) if s.tree is not None]
-            start, size = start + size, min(2 * size, _LARGEST_WINDOW)
-
-    print(
-        f"{len(usable)} sentences; threshold {results[0].threshold}, layer {layer}, {distance} "
-        f"distance, {decoder} decoder, {projector.route.name} route\n"
-        f"t_score ({score}): {total / len(usable):.6g}",
-        file=sys.stderr,
-    )
-    if trees:
-        _report_brackets([s.tree for s, _ in usable if s.tree is not None], trees, seed)
+    options = vars(chosen) | {"threshold": threshold, "layer": layer}
+    run = _Run(source, projectors, {"context": context, "chat": chat}, options, as_json)
+    source.answer(run.project, _LARGEST_WINDOW)
+    print(*run.report(), sep="\n", file=sys.stderr)
 
 
-def _tokenize(
-    projector: "Projector", sentences: list[Sentence], file: str, skip_long: bool
-) -> list[tuple[Sentence, "Tokenized"]]:
-    """Every sentence is checked before any is projected."""
-    from treeproj_fast.models.tokens import SentenceError, TooLongError
+class _Run:
+    """Projects with the model and its control, if any, and keeps what the summary needs."""
 
-    usable = []
-    given = [sentence.tree or sentence.words for sentence in sentences]
-    for sentence, tokens in zip(sentences, projector.tokenize(given)):
-        if not isinstance(tokens, SentenceError):
-            usable.append((sentence, tokens))
-            continue
-        message = located(file, sentence.line, tokens.reason)
-        if not isinstance(tokens, TooLongError):
-            raise ValueError(message)
-        if not skip_long:
-            raise ValueError(f"{message}; --skip-long skips such sentences")
-        shared.report_skip(message)
-    if not usable:
-        raise ValueError(f"every sentence of {file} is too long for the model")
-    return usable
+    def __init__(
+        self,
+        source: Input,
+        projectors: "Callable[[], list[Projector]]",
+        surroundings: dict[str, Any],
+        options: dict[str, Any],
+        as_json: bool,
+    ) -> None:
+        self._source, self._projectors = source, projectors
+        self._surroundings, self._options, self._as_json = surroundings, options, as_json
+        self._summary, self._grouped = Summary(seed=options["seed"]), 0
 
+    def project(self, window: list[Sentence]) -> list[str | None]:
+        tokens = self._tokenize(window)
+        sentences = [window[at] for at in tokens]
+        try:
+            found = [each.project(tokens.values(), **self._options) for each in self._projectors()]
+        except SentenceError as error:
+            raise self._source.error(sentences[error.index], error.reason) from None
+        results, *control = found
+        self._summary.add(results, [s.tree for s in sentences if s.tree] or None, *control)
+        self._grouped += sum(bool(result.groups) for result in results)
+        lines = dict(zip(tokens, map(self._line, sentences, *found)))
+        return list(map(lines.get, range(len(window))))
 
-def _line(sentence: Sentence, result: "Projection", as_json: bool) -> str:
-    if not as_json:
-        return str(result.tree)
-    record = result._asdict() | {"tree": str(result.tree), "line": sentence.line}
-    return json.dumps(record, ensure_ascii=False)
+    def report(self) -> list[str]:
+        projector, *control = self._projectors()
+        options, count = self._options, self._summary.sentences
+        threshold = projector.depth // 2 if options["threshold"] is None else options["threshold"]
+        lines = [
+            f"{count} sentences; threshold {threshold}, layer {options['layer']}, "
+            f"{options['distance']} distance, {options['decoder']} decoder, "
+            f"{projector.route.name} route; 95% intervals in brackets",
+            str(self._summary),
+        ]
+        if self._grouped:
+            lines.append(f"in {self._grouped} sentences a token joins words, which no split cuts")
+        if not control:
+            lines.append("untrained models score above 0 too: --control compares with one")
+        return lines
 
+    def _tokenize(self, window: list[Sentence]) -> "dict[int, Tokenized]":
+        given = [sentence.tree or sentence.words for sentence in window]
+        usable = {}
+        for at, tokens in enumerate(self._projectors()[0].tokenize(given, **self._surroundings)):
+            if isinstance(tokens, TooLongError):
+                self._source.too_long(window[at], tokens.reason)
+            elif isinstance(tokens, SentenceError):
+                raise self._source.error(window[at], tokens.reason)
+            else:
+                usable[at] = tokens
+        return usable
 
-def _report_brackets(gold: list[Tree], trees: list[Tree], seed: int) -> None:
-    found = bracket_score(gold, trees)
-    baselines = baseline_scores(gold, seed=seed)
-    listed = ", ".join(f"{name} {score.f1:.2f}" for name, score in baselines.items())
-    print(f"{found.convention}: {found.f1:.2f}\nbaselines: {listed}", file=sys.stderr)
+    def _line(
+        self, sentence: Sentence, result: "Projection", control: "Projection | None" = None
+    ) -> str:
+        if not self._as_json:
+            return str(result.tree)
+        record = result._asdict() | {"tree": str(result.tree), "line": sentence.line}
+        if control:
+            record["control"] = {"tree": str(control.tree), "score": control.score}
+        return json.dumps(record, ensure_ascii=False)
