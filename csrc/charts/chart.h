@@ -20,10 +20,7 @@ struct ChartKernel : Kernel {
   View<const Index, 1> lengths;
   Optional<const bool, 3> leaves;  // spans that are never split
 
-  template <class Visit>
-  void fields(Visit& visit) {
-    TP_FIELD(costs), TP_FIELD(lengths), TP_FIELD(leaves);
-  }
+  TP_FIELDS(costs, lengths, leaves)
 
   Index items() const { return costs.shape[0]; }
   TP_INLINE Index words() const { return costs.shape[1]; }
@@ -74,10 +71,7 @@ template <int Tables>
 struct TabledChartKernel : ChartKernel {
   View<float, 4> workspace;
 
-  template <class Visit>
-  void fields(Visit& visit) {
-    ChartKernel::fields(visit), TP_FIELD(workspace);
-  }
+  TP_FIELDS_AFTER(ChartKernel, workspace)
 
   void check() const {
     ChartKernel::check();

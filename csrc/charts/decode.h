@@ -14,10 +14,7 @@ struct Decode : TabledChartKernel<1> {
   // [sentence]: the tree's summed cost; inf if there is no tree, NaN if a cost is NaN or -inf.
   View<float, 1> total;
 
-  template <class Visit>
-  void fields(Visit& visit) {
-    TabledChartKernel::fields(visit), TP_FIELD(greedy), TP_FIELD(nodes), TP_FIELD(total);
-  }
+  TP_FIELDS_AFTER(TabledChartKernel, greedy, nodes, total)
 
   void check() const {
     TabledChartKernel::check();

@@ -13,30 +13,34 @@ struct Frontier : ChartKernel {
   static constexpr const char* kName = "frontier";
 
   View<const float, 3> upper;
-  bool prune;   // false asks for every split of each visited node, as the tree scores need
-  int breadth;  // with `prune`, the half-known splits that a node completes in one wave
+  bool prune;  // false asks for every split of each visited node, as the tree scores need
   View<std::int32_t, 3> nodes;  // [sentence, n - 1, 3]: the part of the tree that is settled
-  View<bool, 3> wanted;         // only set, never cleared, so several charts can share it
+  // How soon each span is wanted: 0 is now, then come the half-known splits of a node, the most
+  // promising first, and kLast is any other unknown span under an unsettled node. Entries are only
+  // lowered, so several charts can share them.
+  View<std::uint8_t, 3> turns;
+  static constexpr int kLast = 8;
 
-  template <class Visit>
-  void fields(Visit& visit) {
-    ChartKernel::fields(visit);
-    TP_FIELD(upper), TP_FIELD(prune), TP_FIELD(breadth), TP_FIELD(nodes), TP_FIELD(wanted);
-  }
+  TP_FIELDS_AFTER(ChartKernel, upper, prune, nodes, turns)
 
   void check() const {
     ChartKernel::check();
     require(upper.has_shape(items(), words(), words()), "upper must match costs");
-    require(wanted.has_shape(items(), words(), words()), "wanted must match costs");
+    require(turns.has_shape(items(), words(), words()), "turns must match costs");
     require(nodes.has_shape(items(), words() - 1, 3), "nodes must be [batch, n - 1, 3]");
-    require(breadth > 0, "breadth must be positive");
   }
 
   template <class Team>
   TP_BODY void run(Team& team, Index sentence) const {
     descend(team, nodes, sentence, static_cast<int>(length(sentence)), [&](int start, int end) {
-      return is_leaf(sentence, start, end) ? kNoSplit
-                                           : visit(team, Node{*this, sentence, start, end});
+      if (is_leaf(sentence, start, end)) return kNoSplit;
+      const Node node{*this, sentence, start, end};
+      const int split = visit(team, node);
+      team.sync();
+      for (int i = start; split == kNoSplit && end > start + 1 && i <= end; ++i) {
+        team.each(end - i + 1, [&](Index offset) { node.want_if_unknown(i, i + offset, kLast); });
+      }
+      return split;
     });
   }
 
@@ -55,18 +59,21 @@ struct Frontier : ChartKernel {
     TP_INLINE bool unknown(int i, int j) const { return chart.upper(sentence, i, j) == kInfinity; }
     TP_INLINE int unknown_sides(int at) const { return unknown(start, at) + unknown(at + 1, end); }
 
-    TP_INLINE void want_unknown(int at) const {
-      if (unknown(start, at)) chart.wanted(sentence, start, at) = true;
-      if (unknown(at + 1, end)) chart.wanted(sentence, at + 1, end) = true;
+    TP_INLINE void want(int i, int j, int turn) const {
+      std::uint8_t& entry = chart.turns(sentence, i, j);
+      entry = smaller<int>(entry, turn);
+    }
+    TP_INLINE void want_if_unknown(int i, int j, int turn) const {
+      if (unknown(i, j)) want(i, j, turn);
+    }
+    TP_INLINE void want_unknown(int at, int turn) const {
+      want_if_unknown(start, at, turn), want_if_unknown(at + 1, end, turn);
     }
     TP_INLINE void want_shorter(int at) const {
-      const bool left = at - start < end - at;
-      chart.wanted(sentence, left ? start : at + 1, left ? at : end) = true;
+      at - start < end - at ? want(start, at, 0) : want(at + 1, end, 0);
     }
     TP_INLINE void want_if_inexact(int i, int j) const {
-      if (chart.costs(sentence, i, j) < chart.upper(sentence, i, j)) {
-        chart.wanted(sentence, i, j) = true;
-      }
+      if (chart.costs(sentence, i, j) < chart.upper(sentence, i, j)) want(i, j, 0);
     }
   };
 
@@ -89,7 +96,7 @@ struct Frontier : ChartKernel {
     };
 
     if (!prune && count([&](int at) { return node.unknown_sides(at) > 0; }) > 0) {
-      each_split([&](int at) { node.want_unknown(at); });
+      each_split([&](int at) { node.want_unknown(at, 0); });
       return kNoSplit;
     }
     if (count(open) == 1) return best.at;
@@ -105,10 +112,10 @@ struct Frontier : ChartKernel {
       each_split([&](int at) {
         if (!half_known(at)) return;
         int ahead = 0;
-        for (int other = node.start; other < node.end && ahead < breadth; ++other) {
+        for (int other = node.start; other < node.end && ahead < kLast; ++other) {
           ahead += half_known(other) && node.low(other) < node.low(at);
         }
-        if (ahead < breadth) node.want_unknown(at);
+        node.want_unknown(at, ahead);
       });
     } else {
       each_split([&](int at) {

@@ -12,10 +12,7 @@ struct Marginals : TabledChartKernel<4> {
   View<float, 3> marginals;      // like costs; every cell is written
   View<float, 1> log_partition;  // -inf if there is no tree, NaN if a cost is NaN or -inf
 
-  template <class Visit>
-  void fields(Visit& visit) {
-    TabledChartKernel::fields(visit), TP_FIELD(marginals), TP_FIELD(log_partition);
-  }
+  TP_FIELDS_AFTER(TabledChartKernel, marginals, log_partition)
 
   void check() const {
     TabledChartKernel::check();

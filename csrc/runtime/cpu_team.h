@@ -117,6 +117,12 @@ class Team {
     }
   }
 
+  static TP_INLINE float largest_of(Pack pack) {
+    float found = pack[0];
+    for (int i = 1; i < kPack; ++i) found = larger(found, pack[i]);
+    return found;
+  }
+
  private:
   void* scratch_;
 };

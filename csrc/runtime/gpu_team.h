@@ -24,6 +24,7 @@ struct Geometry {
 template <class K>
 Geometry geometry_of(const K& kernel) {
   static_assert(K::kLanes % kWarp == 0 && K::kLanes > 0 && K::kLanes <= 1024);
+  kernel.check_for_gpu();
   Geometry geometry{};
   geometry.items = kernel.items();
   geometry.team_bytes = round_up(kernel.scratch_bytes(), 16);
@@ -102,29 +103,29 @@ class GpuTeam {
   TP_BODY float dot(const Stored* a, const Stored* b, Index count) {
     // Lanes read different rows, so each takes 16 bytes a load where the rows allow it.
     constexpr int kWide = 16 / sizeof(Stored);
-    struct alignas(16) Wide {
-      Stored part[kWide];
-    };
+    using Run = Wide<Stored, kWide>;
     float total = 0;
     Index i = 0;
     if ((reinterpret_cast<std::uintptr_t>(a) | reinterpret_cast<std::uintptr_t>(b)) % 16 == 0) {
       for (; i + kWide <= count; i += kWide) {
-        const Wide x = *reinterpret_cast<const Wide*>(a + i);
-        const Wide y = *reinterpret_cast<const Wide*>(b + i);
-        for (int j = 0; j < kWide; ++j) total += load<float>(x.part + j) * load<float>(y.part + j);
+        const Run x = *reinterpret_cast<const Run*>(a + i);
+        const Run y = *reinterpret_cast<const Run*>(b + i);
+        for (int j = 0; j < kWide; ++j)
+          total += load<float>(x.parts + j) * load<float>(y.parts + j);
       }
     }
     for (; i < count; ++i) total += load<float>(a + i) * load<float>(b + i);
     return total;
   }
 
-  template <class Stored, int Rows>
-  TP_BODY void dots(const Stored* (&each)[Rows], const Stored* b, Index count,
-                    float (&totals)[Rows]) {
-    for (int row = 0; row < Rows; ++row) totals[row] = dot(each[row], b, count);
+  // Over each run of `count` lanes, a power of two, within a warp. The whole warp must call it.
+  TP_BODY float sum_among(int count, float value) {
+    for (int bit = 1; bit < count; bit *= 2) value += thread_.shuffle_xor(value, bit);
+    return value;
   }
 
   TP_BODY static float total_of(float pack) { return pack; }
+  TP_BODY static float largest_of(float pack) { return pack; }
 
  private:
   template <class T, class Combine>

@@ -11,7 +11,6 @@
 
 #include "runtime/view.h"
 
-#define TP_FIELD(field) visit(#field, field)
 #define TP_FIELDS(...) \
   void fields(auto& visit) { visit_fields(visit, #__VA_ARGS__, __VA_ARGS__); }
 #define TP_FIELDS_AFTER(Base, ...) \
@@ -45,6 +44,8 @@ struct Kernel {
   Index grain() const { return 1; }
   // Throws unless the index tensors stay in bounds. Runs only when they are on the host.
   void check_indices() const {}
+  // Throws unless the GPU body takes these arguments.
+  void check_for_gpu() const {}
 };
 
 template <class... Kernels>

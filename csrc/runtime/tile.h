@@ -47,11 +47,12 @@ struct Tile {
     }
   }
 
-  // cells += left[Rows, depth] @ packed[depth, Packs * kPack]
-  TP_INLINE void add(auto&& left, const float* packed, Index depth) {
+  // cells += left[Rows, depth] @ packed[depth, Packs * kPack], whose rows lie `pitch` apart
+  TP_INLINE void add(auto&& left, const float* packed, Index depth,
+                     Index pitch = Packs * Team::kPack) {
     const float* rows[Rows];
     for (int row = 0; row < Rows; ++row) rows[row] = left(row);
-    for (Index k = 0; k < depth; ++k, packed += Packs * Team::kPack) {
+    for (Index k = 0; k < depth; ++k, packed += pitch) {
       each([&](Pack& cell, int row, int column) {
         cell += rows[row][k] * load<Pack>(packed + column);
       });

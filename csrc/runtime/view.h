@@ -68,6 +68,22 @@ struct View {
 template <class T, int Rank>
 struct Optional : View<T, Rank> {};
 
+// Entries that a GPU lane moves in one instruction.
+template <class T, int Count>
+struct alignas(sizeof(T) * Count) Wide {
+  T parts[Count];
+};
+
+// Whether every row of a view is made of whole, aligned runs of `count` entries.
+template <class T, int Rank>
+TP_INLINE bool is_aligned(const View<T, Rank>& view, int count) {
+  Index offsets = view.shape[Rank - 1];
+  for (int axis = 0; axis + 1 < Rank; ++axis)
+    offsets |= view.shape[axis] > 1 ? view.stride[axis] : 0;
+  return reinterpret_cast<std::uintptr_t>(view.data) % (count * sizeof(T)) == 0 &&
+         offsets % count == 0;
+}
+
 inline void require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);
 }

@@ -2,15 +2,13 @@
 #pragma once
 
 #include "runtime/kernel.h"
-#include "runtime/math.h"
+#include "spans/functions.h"
 
 namespace treeproj {
 
 struct Activate : Kernel {
   static constexpr const char* kName = "activate";
   static constexpr int kLanes = 128;
-  // In the order of ACTIVATIONS in models/blocks.py.
-  enum Function { kRelu, kGelu, kGeluTanh, kSilu, kFunctions };
 
   View<float, 2> hidden;
   Optional<const float, 1> bias;
@@ -19,11 +17,7 @@ struct Activate : Kernel {
   Optional<const float, 1> scale;  // one a row
   int function;
 
-  template <class Visit>
-  void fields(Visit& visit) {
-    TP_FIELD(hidden), TP_FIELD(bias), TP_FIELD(linear), TP_FIELD(linear_bias), TP_FIELD(scale);
-    TP_FIELD(function);
-  }
+  TP_FIELDS(hidden, bias, linear, linear_bias, scale, function)
 
   Index items() const { return hidden.shape[0]; }
   TP_INLINE Index width() const { return hidden.shape[1]; }
@@ -31,7 +25,7 @@ struct Activate : Kernel {
 
   void check() const {
     require(width() > 0, "rows must not be empty");
-    require(function >= 0 && function < kFunctions, "the function is unknown");
+    check_function(function);
     for (const auto& vector : {bias, linear_bias}) {
       require(!vector || vector.has_shape(width()), "a bias must match a row");
     }
@@ -41,18 +35,7 @@ struct Activate : Kernel {
 
   template <class Team>
   TP_BODY void run(Team& team, Index row) const {
-    switch (function) {
-      case kRelu:
-        return apply(team, row, [](auto x) { return larger(decltype(x){}, x); });
-      case kGelu:
-        return apply(team, row, [](auto x) { return x * normal_cdf(x); });
-      case kGeluTanh:  // (1 + tanh z) / 2 is the logistic function of 2z
-        return apply(team, row, [](auto x) {
-          return x / (1.0f + exponential(x * (x * x * -0.0713548163f - 1.59576912f)));
-        });
-      default:
-        return apply(team, row, [](auto x) { return x / (1.0f + exponential(-x)); });
-    }
+    with_function(function, [&](auto f) { apply(team, row, f); });
   }
 
  private:

@@ -11,21 +11,18 @@ struct AddNorm : Kernel {
 
   View<const float, 2> update;
   Optional<const float, 1> bias;
+  float weight;  // of update + bias
   Optional<const float, 2> residual;
   Optional<const Index, 1> residual_rows;  // the residual's row for each row, if not the same
-  Optional<float, 2> sum;                  // update + bias + residual
+  Optional<float, 2> sum;                  // weight * (update + bias) + residual
   Optional<float, 2> normed;               // its layer norm, or RMS norm if not `centred`
   Optional<float, 1> inverse_scale;        // what the norm multiplied each row by
   Optional<const float, 1> gain, shift;
   float epsilon;
   bool centred;
 
-  template <class Visit>
-  void fields(Visit& visit) {
-    TP_FIELD(update), TP_FIELD(bias), TP_FIELD(residual), TP_FIELD(residual_rows), TP_FIELD(sum);
-    TP_FIELD(normed), TP_FIELD(inverse_scale), TP_FIELD(gain), TP_FIELD(shift);
-    TP_FIELD(epsilon), TP_FIELD(centred);
-  }
+  TP_FIELDS(update, bias, residual, residual_rows, sum, normed, inverse_scale, gain, shift, weight,
+            epsilon, centred)
 
   Index items() const { return update.shape[0]; }
   TP_INLINE Index width() const { return update.shape[1]; }
@@ -63,6 +60,7 @@ struct AddNorm : Kernel {
     const float total = team.sum_across(width(), [&](auto at) {
       auto x = at(own);
       if (bias) x += at(bias.data);
+      x *= weight;
       if (carried) x += at(carried);
       at.put(added, x);
       return x;

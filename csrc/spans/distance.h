@@ -15,10 +15,7 @@ struct Distance : Kernel {
   bool cosine;                 // or Euclidean
   View<float, 1> out;
 
-  template <class Visit>
-  void fields(Visit& visit) {
-    TP_FIELD(context_free), TP_FIELD(contextual), TP_FIELD(spans), TP_FIELD(cosine), TP_FIELD(out);
-  }
+  TP_FIELDS(context_free, contextual, spans, cosine, out)
 
   Index items() const { return spans.shape[0]; }
   TP_INLINE Index width() const { return contextual.shape[1]; }

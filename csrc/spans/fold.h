@@ -28,11 +28,7 @@ struct Fold : Kernel {
   bool with_specials;
   View<float, 2> out;
 
-  template <class Visit>
-  void fields(Visit& visit) {
-    TP_FIELD(value), TP_FIELD(matrix), TP_FIELD(base), TP_FIELD(weights), TP_FIELD(segments);
-    TP_FIELD(runs), TP_FIELD(longest), TP_FIELD(with_specials), TP_FIELD(out);
-  }
+  TP_FIELDS(value, matrix, base, weights, segments, runs, longest, with_specials, out)
 
   Index tiles() const { return matrix.shape[0]; }
   Index heads() const { return matrix.shape[1]; }
@@ -47,7 +43,8 @@ struct Fold : Kernel {
     require(value.shape[1] > 0 && heads() % value.shape[1] == 0, "heads must divide evenly");
     require(base.has_shape(tokens, tiles() * kTile) && out.shape[1] == base.shape[1],
             "base and out must have a column for each of the matrix");
-    require(segments.shape[1] == Segment::kColumns && runs.shape[1] == 4, "a table is misshapen");
+    Segment::check_table(segments);
+    require(runs.shape[1] == 4, "runs must have four columns");
     require(longest > 0 && longest <= 2 * tokens, "longest is out of range");
   }
 

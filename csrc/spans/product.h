@@ -7,20 +7,19 @@
 
 namespace treeproj {
 
+template <class Stored>
 struct Product : Kernel {
-  static constexpr const char* kName = "product";
+  static constexpr const char* kName = sizeof(Stored) == 4 ? "product" : "product_bf16";
   static constexpr int kLanes = 0;
   static constexpr Index kColumnsPerItem = 64;
   static constexpr int kColumns = 4;  // of the register tile
 
-  View<const float, 2> x, weight;
+  View<const float, 2> x;
+  View<const Stored, 2> weight;
   Optional<const float, 1> bias;
   View<float, 2> out;
 
-  template <class Visit>
-  void fields(Visit& visit) {
-    TP_FIELD(x), TP_FIELD(weight), TP_FIELD(bias), TP_FIELD(out);
-  }
+  TP_FIELDS(x, weight, bias, out)
 
   Index columns() const { return weight.shape[0]; }
   Index items() const { return ceil_div(columns(), kColumnsPerItem); }
@@ -41,7 +40,7 @@ struct Product : Kernel {
       Tile<Team, kRows, kColumns>::cover(team, x.shape[0], [&](auto sums, Index first) {
         // The first tiles each fetch one of the next columns, so memory works while they compute.
         const Index ahead = column + kColumns + smaller<Index>(first / kRows, kColumns - 1);
-        const float* next = weight.row(smaller(ahead, columns() - 1));
+        const Stored* next = weight.row(smaller(ahead, columns() - 1));
         for (Index k = 0; k < x.shape[1]; k += Team::kPack) {
           __builtin_prefetch(next + k, 0, 2);
           sums.add_dots([&](int i) { return x.row(first + i) + k; },

@@ -28,6 +28,15 @@ struct Segment {
     return token < body ? target_body + token : target_specials + token - body;
   }
 
+  // The token at a step of a causal model's reading, in which the special tokens come first.
+  TP_INLINE Index in_order(Index step) const {
+    return step < specials ? body + step : step - specials;
+  }
+
+  static void check_table(const View<const Index, 2>& table) {
+    require(table.shape[1] == kColumns, "the segment table has the wrong width");
+  }
+
   void check(Index source_rows, Index target_rows, bool with_specials) const {
     require(body > 0 && within(source_body, body, source_rows) &&
                 within(source_specials, specials, source_rows) &&

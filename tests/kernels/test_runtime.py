@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from tests.kernels import test_spans
+from tests.kernels import test_mixers, test_products, test_spans
 from treeproj_fast import chart, kernels
 from treeproj_fast.grammar import Grammar, Tagger
 from treeproj_fast.kernels.agreement import require_agreement
@@ -30,8 +30,15 @@ def test_launches_fit_a_gpu_at_the_largest_inputs():
             **dict.fromkeys(["query", "key", "value", "out"], heads),
             "segments": virtual(rows, 7, dtype=torch.int64),
             **{"longest": MAX_TOKENS, "scale": 1.0, "causal": False, "with_specials": True},
+            **{"cap": 0.0, "window": 0},
         },
-        "add_norm": {"update": states, "normed": states, "epsilon": 1e-5, "centred": True},
+        "add_norm": {
+            "update": states,
+            "normed": states,
+            "weight": 1,
+            "epsilon": 1e-5,
+            "centred": True,
+        },
         "activate": {"hidden": states, "function": 0},
         "distance": {
             **dict.fromkeys(["context_free", "contextual"], states),
@@ -71,11 +78,15 @@ def recorded_calls(monkeypatch):
         patch.setattr(
             kernels, "run", lambda name, **given: (calls.append((name, given)), run(name, **given))
         )
-        patch.setattr("treeproj_fast.projection.fold.EFFICIENCY", 1e6)
+        patch.setattr("treeproj_fast.projection.native.fold.EFFICIENCY", 1e6)
         patch.setattr("treeproj_fast.projection.engine.Engine._wave_rows", 0)
         cpu = torch.device("cpu")
-        test_spans.check_rotate(cpu, 5, 7, 0)
-        test_spans.check_attention(cpu, [3, 2], 1, 16, True, True, 0, torch.bfloat16)
+        test_spans.check_heads(cpu, 5, 7, 0, 0)
+        test_mixers.check_attention(cpu, [3, 2], 1, 16, {"bias", "value"}, 0, torch.bfloat16)
+        test_mixers.check_prefix_attention(cpu, 3, 40, 7, {"window", "sink"}, 0)
+        test_mixers.check_convolve(cpu, [3, 2], 1, 7, 2, 0, 0)
+        test_mixers.check_delta_rule(cpu, [3], 1, 7, 0)
+        test_products.check_halves(cpu, 3, 8, torch.float32, 0)
         chart.marginals(torch.rand(2, 5, 5), [5, 3], leaves=torch.rand(2, 5, 5) < 0.2)
         model = projector.PaperEncoder(20, depth=2, width=32, heads=2, hidden=32, positions=20)
         sentence = projector.Tokenized(("",) * 14, tuple(range(16)), tuple(range(1, 16)))
@@ -90,6 +101,8 @@ def damaged(value, rng):
     extreme = rng.choice([-1, 0, 1, 7, 1 << 20, 2**31 - 1])
     if value.dtype == torch.int64:
         extreme = rng.choice([extreme, 2**62, 2**63 - 1, -(2**63)])
+    elif value.dtype in (torch.uint8, torch.int16):
+        extreme %= 256
     fill = rng.choice([torch.nan, torch.inf, -torch.inf]) if value.is_floating_point() else extreme
     return rng.choice(
         [

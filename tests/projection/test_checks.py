@@ -10,7 +10,7 @@ import treeproj_fast as tp
 from tests.projection import catalogue, tiny
 from tests.projection.test_live_models import TOKENIZER, Contract, check, paper_encoder
 from treeproj_fast.kernels import agreement
-from treeproj_fast.projection import native
+from treeproj_fast.projection.native.passes import NativePasses
 
 
 @pytest.mark.parametrize("model_type", ["umt5", "qwen3_5_text"])
@@ -171,7 +171,7 @@ def test_any_failure_of_a_fast_route_means_the_next(monkeypatch):
     def broken(*_):
         raise KeyError("no such part")
 
-    monkeypatch.setattr(native.NativePasses, "run", broken)
+    monkeypatch.setattr(NativePasses, "run", broken)
     projector = check(tiny.hugging_face("bert"), "gathered")
     assert "not native: it fails (KeyError: 'no such part')" in projector.route.reason
 

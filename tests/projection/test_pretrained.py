@@ -114,7 +114,7 @@ def test_treebank_tokens_reach_the_tokenizer_as_characters(tokenizer):
         ("EleutherAI/pythia-70m", "native"),
         ("HuggingFaceTB/SmolLM2-135M-Instruct", "native"),
         ("google-t5/t5-small", "native"),
-        ("answerdotai/ModernBERT-base", "gathered"),
+        ("answerdotai/ModernBERT-base", "native"),
     ],
 )
 def test_charts_equal_the_definition(name, route):

@@ -7,8 +7,11 @@ import torch
 import treeproj_fast as tp
 from tests.projection import tiny
 from treeproj_fast import dropin
-from treeproj_fast.projection import engine, fold, native
+from treeproj_fast.projection import engine
 from treeproj_fast.projection import projector as projector_module
+from treeproj_fast.projection.native import fold
+from treeproj_fast.projection.native.passes import NativePasses
+from treeproj_fast.projection.native.workspace import Buffers
 
 
 def paper(device="cpu", **options):
@@ -57,6 +60,9 @@ def test_the_engine_on_device_bodies(gpu):
         ("gpt2", {}),
         ("llama", {"num_key_value_heads": 2}),
         ("mt5", {"d_kv": 8, "d_ff": 64}),
+        ("modernbert", {}),
+        ("qwen3", {"num_key_value_heads": 2, "head_dim": 8}),
+        ("phi3", {"num_key_value_heads": 2}),
     ],
 )
 def test_the_folded_block_equals_the_definition(device, monkeypatch, model_type, options):
@@ -94,13 +100,13 @@ def test_neighbours_and_the_budget_change_nothing(device, threshold):
 def test_repeated_spans_run_once_at_threshold_zero(monkeypatch):
     projector, sentences = paper(), ["a b c d", "a b c e", "a b c d", "a b c"]
     projector.charts(sentences)
-    counts, run = [], native.NativePasses.run
+    counts, run = [], NativePasses.run
 
     def counting(passes, threshold, layers, segments, rough):
         counts.append(len(segments.first))
         return run(passes, threshold, layers, segments, rough)
 
-    monkeypatch.setattr(native.NativePasses, "run", counting)
+    monkeypatch.setattr(NativePasses, "run", counting)
     projector.charts(sentences, 1), projector.charts(sentences, 0)
     # Each call checks two spans first. "a b c" has its last special token elsewhere.
     assert counts == [2, 9 + 9 + 5, 2, 9 + 3 + 5]
@@ -178,14 +184,14 @@ def test_one_word_and_no_sentence():
 
 def test_running_out_of_memory_shrinks_the_chunks(monkeypatch):
     projector, sentences = paper(), corpus(30)
-    expected, take = projector.charts(sentences), native.Buffers.take
+    expected, take = projector.charts(sentences), Buffers.take
 
     def scarce(buffers, name, rows, *rest):
         if rows > 300:
             raise torch.OutOfMemoryError
         return take(buffers, name, rows, *rest)
 
-    monkeypatch.setattr(native.Buffers, "take", scarce)
+    monkeypatch.setattr(Buffers, "take", scarce)
     assert_same_charts(projector.charts(sentences), expected)
 
 

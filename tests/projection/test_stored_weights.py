@@ -80,10 +80,7 @@ def test_torchao_weights(folder, dtype):
     quantization = pytest.importorskip("torchao.quantization")
     model = load(folder, dtype=dtype)
     quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
-    check(model, QUANTISED, tiny.hugging_face_forward(copy.deepcopy(model).float()))
-
-
-QUANTISED = "gathered"
+    check(model, "native", tiny.hugging_face_forward(copy.deepcopy(model).float()))
 
 
 @pytest.mark.parametrize(
@@ -112,7 +109,7 @@ def test_bitsandbytes_weights(folder, options, used):
     found = projector.charts(tiny.SENTENCES)
     torch.testing.assert_close(found, expected, atol=1e-2 if used else 2e-6, rtol=0)
     torch.testing.assert_close({name: p.data for name, p in model.named_parameters()}, stored)
-    assert projector.route.name == QUANTISED
+    assert projector.route.name == "native"
 
 
 @pytest.mark.parametrize("model_type", ["mixtral", "gpt_oss", "qwen3_5_text", "gemma3_text"])

@@ -4,14 +4,15 @@ import functools
 import time
 import weakref
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from treeproj_fast import kernels
+from treeproj_fast.kernels import halves
 
-type Route = Literal["blas", "onednn"]
+type Route = Literal["blas", "onednn", "halves"]
 
 # Packing or converting a weight costs about as much as a product with this many rows gains.
 _ROWS_BEFORE_PACKING = 2048
@@ -19,8 +20,9 @@ _ROWS_BEFORE_PACKING = 2048
 _CLEAR_WIN = 1.4
 # Up to this many rows, the kernel in csrc/spans/product.h beats the route's repacking of a weight.
 _FEW_ROWS = {"blas": 192, "onednn": 32}
+_OWN_KERNELS = {torch.float32: "product", torch.bfloat16: "product_bf16"}
 # A weight with more entries than this is converted a part at a time.
-_PANEL = 1 << 24
+PANEL = 1 << 24
 
 
 def _blas(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
@@ -44,7 +46,7 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _suits_own_kernel(x: Tensor, weight: Tensor) -> bool:
-    if weight.is_mkldnn or weight.stride(1) != 1 or x.stride(1) != 1:
+    if weight.dtype not in _OWN_KERNELS or weight.stride(1) != 1 or x.stride(1) != 1:
         return False
     return weight.shape[0] % 4 == 0 and weight.shape[1] % kernels.PADDING == 0
 
@@ -77,7 +79,7 @@ def rates() -> dict[str, float]:
 def route(device: torch.device) -> Route:
     if device.type == "cpu" and rates().get("onednn", 0) > _CLEAR_WIN * rates()["blas"]:
         return "onednn"
-    return "blas"
+    return "halves" if halves.pays_on(device) and not is_tf32(device) else "blas"
 
 
 def bf16_pays(device: torch.device) -> bool:
@@ -98,7 +100,7 @@ class WeightCache:
     def __init__(self, room: int) -> None:
         self.room = room
         # Each entry holds its weight, so that no other tensor can take the same id.
-        self.copies: dict[tuple[int, torch.dtype], tuple[Tensor, Tensor]] = {}
+        self.copies: dict[tuple[int, torch.dtype], tuple[Tensor, Any]] = {}
 
 
 class Products:
@@ -109,36 +111,59 @@ class Products:
     """
 
     def __init__(
-        self, device: torch.device, *, bf16: bool = False, cache: WeightCache | None = None
+        self,
+        device: torch.device,
+        *,
+        bf16: bool = False,
+        cache: WeightCache | None = None,
+        panel: int = PANEL,
     ) -> None:
-        self.device, self.bf16 = device, bf16
+        self.device, self.bf16, self._panel = device, bf16, panel
         self._onednn = route(device) == "onednn"
-        self._few_rows = _FEW_ROWS[route(device)] if device.type == "cpu" else -1
+        self._in_halves = route(device) == "halves" and not bf16
+        self._few_rows = _FEW_ROWS[route(device)] if device.type == "cpu" and not bf16 else -1
         self._dtype = torch.bfloat16 if bf16 else torch.float32
         self._cache = cache or WeightCache(0)
         self._rows: dict[int, tuple[weakref.ref[Tensor], int]] = {}
         self._converted = torch.empty(0, dtype=self._dtype, device=device)
 
+    def factor(self, x: Tensor, weight: Tensor) -> Tensor | halves.Halves:
+        """``x`` in the form that its product with ``weight`` takes, for several to share."""
+        if self._in_halves and halves.suits(x, weight):
+            return halves.of_input(x, weight)
+        return x.bfloat16() if self.bf16 else x
+
     def __call__(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None
+        self,
+        x: Tensor | halves.Halves,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        out: Tensor | None = None,
     ) -> Tensor:
         """``x`` is [rows, in] and ``weight`` [out, in]. ``out`` is memory that may be used."""
-        if weight.dtype != self._dtype and weight.numel() > _PANEL and len(weight) > 16:
-            out = x.new_empty(len(x), len(weight), dtype=torch.float32) if out is None else out
+        if isinstance(x, halves.Halves) and not x.goes_with(weight):
+            x = x.whole
+        x = self.factor(x, weight) if isinstance(x, Tensor) else x
+        bias = None if bias is None else bias.float()
+        if isinstance(x, Tensor) and x.shape[0] <= self._few_rows and _suits_own_kernel(x, weight):
+            out = x.new_empty(x.shape[0], weight.shape[0]) if out is None else out
+            kernels.run(_OWN_KERNELS[weight.dtype], x=x, weight=weight, bias=bias, out=out)
+            return out
+        is_converted = weight.dtype != self._dtype or isinstance(x, halves.Halves)
+        if is_converted and weight.numel() > self._panel and len(weight) > 16:
+            if out is None:
+                out = torch.empty(len(x), len(weight), dtype=torch.float32, device=self.device)
             half = -(-len(weight) // 32) * 16
             for part in (slice(half), slice(half, None)):
                 out[:, part] = self(x, weight[part], None if bias is None else bias[part])
             return out
-        ready = self._prepare(weight, len(x))
-        bias = None if bias is None else bias.float()
-        if self._dtype == torch.float32:
-            if len(x) <= self._few_rows and _suits_own_kernel(x, ready):
-                out = x.new_empty(len(x), len(ready)) if out is None else out
-                kernels.run("product", x=x, weight=ready, bias=bias, out=out)
-                return out
+        if isinstance(x, halves.Halves):
+            return halves.product(x, self._split(weight, len(x)), bias, out)
+        ready = self._prepare(weight, x.shape[0])
+        if not self.bf16:
             return _onednn(x, ready, bias) if self._onednn else _blas(x, ready, bias, out)
         if x.is_cuda:
-            result = torch.mm(x.bfloat16(), ready.t(), out_dtype=torch.float32)
+            result = torch.mm(x, ready.t(), out_dtype=torch.float32)
         else:
             rounded = self._rounded(x, ready, None)
             result = rounded.float() if out is None else out.copy_(rounded)
@@ -169,6 +194,16 @@ class Products:
             cache.room -= size
             cache.copies[key] = weight, ready
         return ready
+
+    def _split(self, weight: Tensor, rows: int) -> halves.Halves:
+        cache, key = self._cache, (id(weight), torch.float16)
+        if key in cache.copies:
+            return cache.copies[key][1]
+        found = halves.of_weight(weight)
+        if found.terms.nbytes <= cache.room and self._repays(weight, rows):
+            cache.room -= found.terms.nbytes
+            cache.copies[key] = weight, found
+        return found
 
     def _repays(self, weight: Tensor, rows: int) -> bool:
         """Whether a weight is worth keeping a copy of. One made for a single product is not."""

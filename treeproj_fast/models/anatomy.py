@@ -10,11 +10,13 @@ from treeproj_fast.models.hooks import watching
 from treeproj_fast.models.live import LiveModel, NotFiniteError, UnsupportedModelError, first_tensor
 from treeproj_fast.models.tracing import Call, trace
 
-type Axis = Literal["batch", "token", "fixed"]
+type Axis = Literal["batch", "token", "boundary", "fixed"]
 
 # Two (batch, tokens) shapes: an axis is told by how its size differs between them.
 _SHAPES = ((2, 7), (3, 9))
 _HIDDEN_KEY = 2
+# In place of a hiding value: the mask counts the visible keys before each token boundary.
+_COUNTED = "counted"
 
 
 @dataclass
@@ -50,6 +52,9 @@ class Anatomy:
         for at, hiding in self.masks[block].items():
             mask = leaves[at]
             if mask is None and visible.all():  # a single token needs no mask
+                continue
+            if hiding == _COUNTED:
+                leaves[at] = _counts(mask.diff() * visible.to(mask.device))
                 continue
             by_sentence = mask.reshape(len(visible), -1, mask.shape[-1])
             hidden = ~visible[:, None].to(mask.device)
@@ -114,7 +119,9 @@ def _with_blocks(live: LiveModel, anatomy: Anatomy, top_id: int) -> Anatomy:
     ids, keep = small
     narrowed = keep.clone()
     narrowed[:, _HIDDEN_KEY] = False
-    masks = list(map(_find_masks, calls, trace(live, blocks, ids, narrowed)[0]))
+    masks = [
+        _find_masks(*pair, narrowed) for pair in zip(calls, trace(live, blocks, ids, narrowed)[0])
+    ]
     recurrent = frozenset(
         index
         for index, call in enumerate(calls)
@@ -125,7 +132,7 @@ def _with_blocks(live: LiveModel, anatomy: Anatomy, top_id: int) -> Anatomy:
         raise UnsupportedModelError(
             f"its attention mask does not reach block {unmasked[0]} as a tensor over the keys"
         )
-    axes = list(map(_find_axes, calls, trace(live, blocks, *large)[0]))
+    axes = list(map(_find_axes, calls, trace(live, blocks, *large)[0], masks))
     if recurrent and None in axes:
         raise UnsupportedModelError(
             "it has recurrent or convolutional blocks, and their arguments cannot be split by token"
@@ -156,6 +163,10 @@ def _is_recurrent(live: LiveModel, index: int, call: Call, masks: dict[int, Any]
     return getattr(live.model, "_is_stateful", False) and not any(
         call.leaves[at].dim() > 2 for at in masks
     )
+
+
+def _counts(visible: Tensor) -> Tensor:
+    return nn.functional.pad(visible.cumsum(1), (1, 0))
 
 
 def _probe(live: LiveModel, shape: tuple[int, int], top_id: int) -> tuple[Tensor, Tensor]:
@@ -208,16 +219,21 @@ def _find_blocks(
         steps = [step for step, event in enumerate(events) if event[0] in members]
         if not steps or not all(events[step][0] in mapping for step in steps):
             continue
-        current, head = first_tensor(events[steps[-1]][2]), []
+        last = first_tensor(events[steps[-1]][2])
+        current, head = last, []
         for module, given, output in events[steps[-1] + 1 :]:
-            if given is current and current is not final and not module._modules:
+            if current is final:
+                break
+            if given is current and not module._modules:
                 current = output
                 head.append(module)
+            elif given is last and output is final:  # one module, whose parts are no chain
+                current, head = final, [module]
         return [events[step][0] for step in steps], head
     return [], []
 
 
-def _find_masks(call: Call, narrowed: Call) -> dict[int, Any]:
+def _find_masks(call: Call, narrowed: Call, visible: Tensor) -> dict[int, Any]:
     """The arguments that change at the hidden key, and nowhere else but in its own row."""
     batch, tokens = _SHAPES[0]
     found = {}
@@ -226,6 +242,8 @@ def _find_masks(call: Call, narrowed: Call) -> dict[int, Any]:
             continue
         if not isinstance(masked, Tensor):
             continue
+        if masked.dtype == torch.long and masked.equal(_counts(visible.to(masked.device))):
+            found[at] = _COUNTED
         if plain.shape != masked.shape or plain.shape[-1] != tokens or len(plain) % batch:
             continue
         changed = plain != masked
@@ -238,9 +256,12 @@ def _find_masks(call: Call, narrowed: Call) -> dict[int, Any]:
     return found
 
 
-def _find_axes(small: Call, large: Call) -> dict[int, tuple[Axis, ...]] | None:
+def _find_axes(
+    small: Call, large: Call, masks: dict[int, Any]
+) -> dict[int, tuple[Axis, ...]] | None:
     batch_sizes, token_sizes = zip(*_SHAPES)
     kinds: dict[tuple[int, ...], Axis] = {batch_sizes: "batch", token_sizes: "token"}
+    kinds[tuple(size + 1 for size in token_sizes)] = "boundary"
     if small.structure != large.structure:
         return None
     found = {}
@@ -251,6 +272,8 @@ def _find_axes(small: Call, large: Call) -> dict[int, tuple[Axis, ...]] | None:
                 return None
             if one.shape != other.shape and at != small.states_at:
                 found[at] = tuple(kinds.get(pair, "fixed") for pair in sizes)
+                if "boundary" in found[at] and masks.get(at) != _COUNTED:
+                    return None
         elif isinstance(one, Tensor) or isinstance(other, Tensor) or not _same(one, other):
             return None
     return found
@@ -268,6 +291,8 @@ def _gather(
 
     Unless all segments have ``alike`` columns, a leading axis of 1 becomes the batch.
     """
+    if "boundary" in axes:
+        return _counts(_gather(argument.diff(), ("batch", "token"), sentence, columns, alike))
     leading = 0 if axes[0] == "fixed" and len(argument) == 1 and not alike else None
     batch_axis = axes.index("batch") if "batch" in axes else leading
     indices = []

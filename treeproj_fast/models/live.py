@@ -1,5 +1,6 @@
 """The caller's model behind one calling convention, left as it was found."""
 
+import copy
 import inspect
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -70,6 +71,13 @@ class LiveModel:
         if isinstance(sinusoids, Tensor):
             positions = max(sinusoids.shape[:-1])
         return min(positions, MAX_TOKENS) if positions and positions > 0 else MAX_TOKENS
+
+    def part(self, module: nn.Module) -> "LiveModel":
+        """For ``running`` one submodule, at no cost for the others."""
+        found = copy.copy(self)
+        found.modules = list(module.modules())
+        found._delicate = list(filter(stored.needs_care, found.modules))
+        return found
 
     def intercepted(self) -> list[nn.Module]:
         """The modules whose calls go through a user's hook or a forward set on the instance."""

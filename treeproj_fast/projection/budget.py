@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from treeproj_fast import kernels
-from treeproj_fast.kernels.matmul import Products, WeightCache, route
+from treeproj_fast.kernels.matmul import PANEL, Products, WeightCache, route
 
 CPU_BYTES = 512 << 20
 
@@ -29,7 +29,18 @@ class Budget:
     def products(self) -> dict[bool, Products]:
         """In float32 and, under ``True``, in bf16. They share the room for copies of weights."""
         cache = WeightCache(self.total * 3 // 8)
-        return {bf16: Products(self.device, bf16=bf16, cache=cache) for bf16 in (False, True)}
+        return {
+            bf16: Products(self.device, bf16=bf16, cache=cache, panel=self._panel)
+            for bf16 in (False, True)
+        }
+
+    def uncached(self) -> Products:
+        """For a pass that uses each weight once."""
+        return Products(self.device, panel=self._panel)
+
+    @property
+    def _panel(self) -> int:
+        return max(self.total // 64, PANEL)
 
     @property
     def folded_weights(self) -> int:

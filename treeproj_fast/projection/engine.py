@@ -1,5 +1,6 @@
 """Takes tokenised sentences through groups, passes, search and decoding."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from torch import Tensor
 from treeproj_fast import chart
 from treeproj_fast.models.tokens import SentenceError, Tokenized
 from treeproj_fast.projection.groups import NotFiniteSentenceError, for_each_group
-from treeproj_fast.projection.measure import Spans, measure
+from treeproj_fast.projection.measure import measure
 from treeproj_fast.projection.options import Options, Setting
 from treeproj_fast.projection.plan import Group, Passes, layers_by_threshold
 from treeproj_fast.projection.routes import Opened
@@ -93,25 +94,23 @@ class Engine:
     def _run_group(self, passes: Passes) -> Iterator[tuple[Setting, list[Outcome]]]:
         request, group = self._request, passes.group
         for threshold, layers in self._layers_at.items():
-
-            def checked(
-                spans: Spans, rough: bool, threshold: int = threshold, layers: list[int] = layers
-            ) -> Tensor:
-                found = measure(passes, threshold, layers, spans, request.options.distance, rough)
-                if not found.sum(dtype=torch.float64).isfinite():
-                    span = int((~found.isfinite()).nonzero()[0, 1])
-                    raise NotFiniteSentenceError(spans.sentence[span])
-                return found
-
-            search = Search(group, len(layers), checked, self._rounding[threshold], self._wave_rows)
-            for layer, charts in zip(layers, search.charts(request.need, request.options.decoder)):
+            spans_of = functools.partial(
+                measure, passes, threshold, layers, request.options.distance
+            )
+            search = Search(
+                group, len(layers), spans_of, self._rounding[threshold], self._wave_rows
+            )
+            found = search.charts(request.need, request.options.decoder)
+            if not (finite := found.isfinite().flatten(2).all(2).all(0)).all():
+                raise NotFiniteSentenceError(int((~finite).nonzero()[0]))
+            for layer, charts in zip(layers, found):
                 yield Setting(threshold, layer), self._read(group, charts)
 
     @property
     def _wave_rows(self) -> int:
         """The rows that take as long as a block's fixed costs: launches and reading weights."""
         flops_per_row = 24 * self._runner.anatomy.width**2
-        fixed_flops = 6e9 if self._runner.live.device.type == "cuda" else 3e7
+        fixed_flops = 1e11 if self._runner.live.device.type == "cuda" else 3e7
         return 40 + int(fixed_flops / flops_per_row)
 
     def _read(self, group: Group, charts: Tensor) -> list[Outcome]:

@@ -61,7 +61,7 @@ def span_distances(
         if runner is None:
             which = masked
             part = measure(
-                passes, setting.threshold, [setting.layer], spans.take(masked), distance, bf16
+                passes, setting.threshold, [setting.layer], distance, spans.take(masked), bf16
             )[0]
         else:
             order, part = runner.distances(passes, spans.take(masked), distance, bf16)

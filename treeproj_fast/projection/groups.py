@@ -10,14 +10,18 @@ from treeproj_fast.models.live import NotFiniteError
 from treeproj_fast.models.tokens import Tokenized
 from treeproj_fast.projection.budget import Budget
 from treeproj_fast.projection.options import Setting
-from treeproj_fast.projection.plan import Group, Passes, distinct_layers, layers_by_threshold
+from treeproj_fast.projection.plan import (
+    Group,
+    Passes,
+    distinct_layers,
+    layers_by_threshold,
+    long_prefix,
+)
 from treeproj_fast.projection.routes import Opened
 
 # The charts, their bounds and the scores' temporaries, in floats a cell.
 _FLOATS_PER_CELL = 20
 _SMALLEST_BUDGET = 1 << 20
-# Sentences after a longer prefix are grouped by it, so that a causal model can compute it once.
-_SHORT_PREFIX = 8
 
 
 class NotFiniteSentenceError(Exception):
@@ -42,9 +46,8 @@ def for_each_group(
     thresholds, layers = list(layers_by_threshold(settings)), distinct_layers(settings)
 
     def cohort(index: int) -> tuple[int, tuple[int, ...]]:
-        ids, start = sentences[index].ids, sentences[index].bounds[0]
-        prefix = ids[:start] if causal and start > _SHORT_PREFIX else ()
-        return 0 if opened.pads_safely else len(ids), prefix
+        sentence = sentences[index]
+        return 0 if opened.pads_safely else len(sentence.ids), long_prefix(sentence, causal)
 
     # Longest first, so a lack of memory shows at once. Like beginnings end up in one group.
     keys = [(cohort(i), len(s.ids), s.ids) for i, s in enumerate(sentences)]

@@ -54,8 +54,8 @@ def measure(
     passes: Passes,
     threshold: int,
     layers: Sequence[int],
-    spans: Spans,
     distance: str | Callable[[Tensor, Tensor], Tensor],
+    spans: Spans,
     rough: bool = False,
 ) -> Tensor:
     """``[layer, span]`` distances."""

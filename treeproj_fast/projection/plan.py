@@ -13,6 +13,14 @@ from treeproj_fast.batching import Ints
 from treeproj_fast.models.tokens import Tokenized
 from treeproj_fast.projection.options import Setting
 
+# A causal model computes a longer prefix once, for all the sentences that share it.
+_SHORT_PREFIX = 8
+
+
+def long_prefix(sentence: Tokenized, causal: bool) -> tuple[int, ...]:
+    start = sentence.bounds[0]
+    return sentence.ids[:start] if causal and start > _SHORT_PREFIX else ()
+
 
 class Group:
     """Sentences that share a contextual pass. A sentence's body is its tokens that words own."""
@@ -31,6 +39,9 @@ class Group:
         self.tokens = self.prefix + self.body if causal else self.lengths
         """Those that a word can see: in a causal model, none that follow the last word."""
         self.specials = self.tokens - self.body
+        prefix, *others = {long_prefix(sentence, causal) for sentence in sentences}
+        self.shared = 0 if others else len(prefix)
+        """How many of the special tokens are a long prefix that all the sentences have."""
         self.ids = self.upload(_padded(ids, self.lengths))
         self.keep = self.upload(np.arange(self.lengths.max()) < self.lengths[:, None])
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from treeproj_fast import kernels
+from treeproj_fast.kernels import halves
 from treeproj_fast.kernels.agreement import require_agreement
 from treeproj_fast.kernels.matmul import bf16_pays
 from treeproj_fast.models.anatomy import Anatomy, probe_ids
@@ -476,7 +477,11 @@ def _small_case(device: torch.device) -> list[Tensor]:
     ]
     charts = projector.charts(sentences, 0, distance="euclidean")
     # Kernels that fail the check against the model's own code would merely be passed over.
-    return [*charts, torch.tensor(float(projector.route.name == "native"))]
+    return [
+        *charts,
+        halves.small_case(device),
+        torch.tensor(float(projector.route.name == "native")),
+    ]
 
 
 def _tree(sentence: Tokenized, outcome: Outcome) -> Tree:

@@ -7,17 +7,17 @@ import torch
 
 from treeproj_fast.models.anatomy import Anatomy
 from treeproj_fast.models.examining import examine
-from treeproj_fast.models.families import NotNativeError
 from treeproj_fast.models.live import (
     LiveModel,
     NotFiniteError,
     UnsupportedModelError,
     holding_models,
 )
+from treeproj_fast.models.parts import NotNativeError
 from treeproj_fast.models.tokens import Tokenized
 from treeproj_fast.projection.budget import Budget
 from treeproj_fast.projection.general import GeneralRunner
-from treeproj_fast.projection.native import NativeRunner
+from treeproj_fast.projection.native.passes import NativeRunner
 from treeproj_fast.projection.options import Setting
 from treeproj_fast.projection.plan import Passes
 from treeproj_fast.projection.witness import Witness, probe_for

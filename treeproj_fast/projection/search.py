@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from treeproj_fast import chart, kernels
+from treeproj_fast.batching import Ints
 from treeproj_fast.projection.measure import Spans, maskable
 from treeproj_fast.projection.plan import Group
 
@@ -18,6 +19,8 @@ type Measure = Callable[[Spans, bool], Tensor]
 # Stands for a span that was never computed: it loses every split, and two of them sum finitely.
 _RULED_OUT = 1e30
 _CALIBRATION_SPANS = 64
+# The turns of csrc/charts/frontier.h.
+_LAST_TURN, _NEVER = 8, 255
 _ERROR_MARGIN = 1.5
 
 
@@ -63,101 +66,90 @@ class Search:
     ) -> None:
         self._group, self._measure = group, measure
         self._rounding, self._wave_rows = rounding, wave_rows
-        self._unknown = maskable(group)
+        unknown = maskable(group)
+        self._shape, self._unknown = unknown.shape, unknown.ravel()
+        self._inexact = self._unknown.copy()
         self._lengths = group.upload(group.words)
-        shape = (layers, *self._unknown.shape)
-        self._values = torch.zeros(shape, dtype=torch.float32, device=group.device)
+        self._values = torch.zeros(layers, *self._shape, dtype=torch.float32, device=group.device)
         self._lower = self._values.clone()
-        self._upper = self._values.masked_fill(group.upload(self._unknown), torch.inf)
+        self._upper = self._values.masked_fill(group.upload(unknown), torch.inf)
 
     def charts(self, need: Need, decoder: str) -> Tensor:
         """``[layer, sentence, start, end]`` costs that decode as the whole float32 charts do."""
         # The root's splits need all of a causal model's passes.
         if need in ("chart", "chart and tree") or decoder == "cky" or self._group.causal:
-            self._learn(self._unknown)
-        if need != "chart" and (self._rounding or self._unknown.any()):
-            while (wanted := self._cky_wants() if decoder == "cky" else self._wants(need)).any():
-                self._learn(wanted)
-        return self._values.masked_fill(self._group.upload(self._unknown), _RULED_OUT)
+            self._learn(np.flatnonzero(self._unknown))
+        if need != "chart" and self._inexact.any():
+            while len(cells := self._cky_wants() if decoder == "cky" else self._wants(need)):
+                self._learn(cells)
+        unknown = self._group.upload(self._unknown.reshape(self._shape))
+        return self._values.masked_fill(unknown, _RULED_OUT)
 
-    def _learn(self, wanted: np.ndarray) -> None:
-        fresh = wanted & self._unknown
-        if self._rounding is None:
-            self._record(fresh, None)
-        else:
-            again = wanted & ~self._unknown
-            self._record(fresh, self._rounding)
-            self._record(again, None)
-        self._unknown &= ~fresh
+    def _learn(self, cells: Ints) -> None:
+        if self._rounding is not None:
+            fresh = self._unknown[cells]
+            self._record(cells[fresh], self._rounding)
+            cells = cells[~fresh]
+        self._record(cells, None)
 
-    def _record(self, wanted: np.ndarray, rounding: RoundingError | None) -> None:
-        spans = Spans(*np.nonzero(wanted))
-        if not len(spans.start):
+    def _record(self, cells: Ints, rounding: RoundingError | None) -> None:
+        if not len(cells):
             return
+        spans = self._spans(cells)
         found = lower = upper = self._measure(spans, rounding is not None)
         if rounding is not None:
             error = rounding.bound(self._group, spans, found, self._measure)
             lower, upper = (found - error).clamp_min(0), found + error
-        cells = self._group.upload(np.flatnonzero(wanted))
+        self._unknown[cells], self._inexact[cells] = False, rounding is not None
+        at = self._group.upload(cells)
         for table, entries in ((self._values, found), (self._lower, lower), (self._upper, upper)):
-            table.view(len(table), -1).index_copy_(1, cells, entries)
+            table.view(len(table), -1).index_copy_(1, at, entries)
 
-    def _wants(self, need: Need) -> np.ndarray:
+    def _wants(self, need: Need) -> Ints:
         """The next wave of greedy decoding. A small wave is topped up with likely needs."""
-        prune, breadth = need == "tree", 1
-        while True:
-            wanted, nodes = self._frontier(prune, breadth)
-            rows = self._rows(wanted)
-            if rows == 0 or rows >= 4 * self._wave_rows:
-                return wanted
-            if breadth == 1:
-                rest = self._unknown & _under_open_nodes(nodes, wanted.shape)
-                if self._rows(rest) <= rows + 3 * self._wave_rows:
-                    return wanted | rest
-            if not prune or breadth >= 8:
-                return wanted
-            breadth *= 2
+        turns = self._turns(prune=need == "tree")
 
-    def _frontier(self, prune: bool, breadth: int) -> tuple[np.ndarray, Tensor]:
-        layers, batch, n, _ = self._values.shape
-        wanted = self._values.new_zeros((batch, n, n), dtype=torch.bool)
-        nodes = self._values.new_empty((layers, batch, n - 1, 3), dtype=torch.int32)
-        for layer in range(layers):
-            kernels.run(
-                "frontier",
-                costs=self._lower[layer],
-                upper=self._upper[layer],
-                lengths=self._lengths,
-                prune=prune,
-                breadth=breadth,
-                nodes=nodes[layer],
-                wanted=wanted,
-            )
-        return wanted.cpu().numpy(), nodes
+        def until(turn: int) -> Ints:
+            cells = np.flatnonzero(turns <= turn)
+            return cells[self._inexact[cells]]  # so that the search ends even if a cost is NaN
 
-    def _cky_wants(self) -> np.ndarray:
+        cells = until(0)
+        rows = self._rows(cells)
+        if rows == 0 or rows >= 4 * self._wave_rows:
+            return cells
+        if self._rows(rest := until(_LAST_TURN)) <= rows + 3 * self._wave_rows:
+            return rest
+        for turn in (1, 3, 7) if need == "tree" else ():
+            if self._rows(cells := until(turn)) >= 4 * self._wave_rows:
+                break
+        return cells
+
+    def _turns(self, prune: bool) -> np.ndarray:
+        """The only point in a wave at which the host waits for the device."""
+        batch, n, _ = self._shape
+        turns = self._values.new_full(self._shape, _NEVER, dtype=torch.uint8)
+        nodes = self._values.new_empty((batch, n - 1, 3), dtype=torch.int32)
+        for lower, upper in zip(self._lower, self._upper):
+            bounds = {"costs": lower, "upper": upper, "lengths": self._lengths}
+            kernels.run("frontier", **bounds, prune=prune, nodes=nodes, turns=turns)
+        return turns.cpu().numpy().ravel()
+
+    def _cky_wants(self) -> Ints:
         """The inexact spans of the tree that is best when each span gets its lower bound.
 
         Once that tree is exact, no other can beat it.
         """
-        wanted = np.zeros_like(self._unknown)
-        for lower, upper in zip(self._lower, self._upper):
-            nodes = chart.cky(lower, self._lengths).nodes.cpu().numpy()
-            sentence, slot = np.nonzero(nodes[..., 0] >= 0)
-            start, _, end = nodes[sentence, slot].T
-            inexact = (lower < upper).cpu().numpy()
-            wanted[sentence, start, end] |= inexact[sentence, start, end]
-            wanted |= inexact & np.eye(inexact.shape[1], dtype=bool)
-        return wanted
+        wanted = np.eye(self._shape[1], dtype=bool)[None].repeat(self._shape[0], 0)
+        for lower in self._lower:
+            nodes = chart.cky(lower.nan_to_num(0, 0, 0), self._group.words.tolist()).nodes
+            table = nodes.cpu().numpy()
+            sentence, slot = np.nonzero(table[..., 0] >= 0)
+            start, _, end = table[sentence, slot].T
+            wanted[sentence, start, end] = True
+        return np.flatnonzero(wanted.ravel() & self._inexact)
 
-    def _rows(self, wanted: np.ndarray) -> int:
-        return Spans(*np.nonzero(wanted)).rows(self._group)
+    def _spans(self, cells: Ints) -> Spans:
+        return Spans(*np.unravel_index(cells, self._shape))
 
-
-def _under_open_nodes(nodes: Tensor, shape: tuple[int, ...]) -> np.ndarray:
-    inside = np.zeros(shape, bool)
-    table = nodes.cpu().numpy()
-    is_open = (table[..., 0] >= 0) & (table[..., 1] < 0)
-    for sentence, (start, _, end) in zip(np.nonzero(is_open)[1], table[is_open].tolist()):
-        inside[sentence, start : end + 1, start : end + 1] |= end > start + 1
-    return inside
+    def _rows(self, cells: Ints) -> int:
+        return self._spans(cells).rows(self._group)

@@ -68,7 +68,8 @@ class Witness:
         kept, seen = group.upload(keep[:rows]), group.upload(visible[:rows])
         inputs = group.ids * kept, kept, seen
 
-        with live.running(Products(live.device)):
+        # On a GPU, torch's own products are as quick for so few rows, and are independent of ours.
+        with live.running(Products(live.device) if live.device.type == "cpu" else None):
             self._states = {
                 threshold: masked_states(live, anatomy, *inputs, threshold, layers)
                 for threshold, layers in self.layers_at.items()
