@@ -64,7 +64,7 @@ def test_decoders(timed, report, workloads, monkeypatch, job, words):
         torch.testing.assert_close(
             result, chart_by_autograd(-costs, torch.logsumexp), atol=1e-3, rtol=0
         )
-    targets = {"cky": 20} if costs.is_cuda else {"cky": 30, "marginals": 10}
+    targets = {"cky": 20, "marginals": 20} if costs.is_cuda else {"cky": 30, "marginals": 10}
     fastest = min(times, key=times.get)
     work = f"`chart.{job}`, batch {BATCH}, {words} words"
     report.speed(work, ours, f"the faster peer, {fastest}", times[fastest], targets.get(job))

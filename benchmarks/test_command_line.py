@@ -15,7 +15,7 @@ def test_help(timed, report):
 
 @pytest.mark.parametrize("count", [3, 1000])
 def test_project(timed, report, workloads, tmp_path, count):
-    if not workloads.data:
+    if not workloads.pretrained:
         pytest.skip("needs a pretrained model")
     name, sentences = PRETRAINED["minilm"], workloads.cogs(count)
     project = tp.Projector.from_pretrained(name).project

@@ -1,4 +1,4 @@
-"""Tree projections through Python and the drop-in, beside per-span passes and batched spans."""
+"""Tree projections on a CPU, through Python and the drop-in, beside the peers."""
 
 import functools
 
@@ -8,53 +8,23 @@ import torch
 import treeproj_fast as tp
 from benchmarks import baselines
 from benchmarks.report import DOCS, Row, seconds
+from benchmarks.subjects import PEERS, Subject, best_matrix_rate, counted_flops
 from benchmarks.workloads import generated
-from treeproj_fast import kernels
 from treeproj_fast.kernels import matmul
 
-TITLES = {
-    "bert": "BERT-base, threshold 6, WSJ",
-    "paper": "Paper's 6-layer encoder, threshold 3, COGS",
-    "gpt2": "GPT-2, threshold 6, WSJ",
-    "modernbert": "ModernBERT-base (general route), threshold 11, WSJ",
-}
-BASELINES = {
-    "per-span": (baselines.per_span, baselines.per_span_rows),
-    "batched": (baselines.batched, baselines.batched_rows),
-}
-# How many sentences each baseline is timed on, on a CPU.
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="see test_gpu_projection.py")
+
+# How many sentences each peer is timed on.
 SAMPLES = {
     "bert": {"per-span": 3, "batched": 8},
     "paper": {"per-span": 40, "batched": 300},
-    "gpt2": {"per-span": 2},
-    "modernbert": {"per-span": 2},
+    "gpt2": {"per-span": 2, "batched": 4},
+    "modernbert": {"per-span": 2, "batched": 4},
+    "smollm2": {"per-span": 2, "batched": 4},
+    "gemma3": {"per-span": 2, "batched": 4},
+    "qwen3": {"per-span": 1, "batched": 2},
+    "qwen3.5": {"per-span": 1},
 }
-
-
-class Subject:
-    """A model and its baselines, whose time is proportional to their rows and is scaled by them."""
-
-    def __init__(self, workloads, name):
-        self.name, self.workloads = name, workloads
-        self.projector = workloads.projector(name)
-        self.sentences = workloads.cogs if name == "paper" else workloads.news
-        self.projector.charts(generated([64 if name != "paper" else 24]), self.projector.depth - 1)
-        self._per_row = {}
-
-    def baseline_seconds(self, peer, sentences):
-        run, rows = BASELINES[peer]
-        if peer not in self._per_row:
-            count = SAMPLES[self.name][peer] * self.workloads.size(1, 16)
-            pool = sorted(self.sentences(8 * count), key=len)
-            sample = self.projector.tokenize(pool[len(pool) // count // 2 :: len(pool) // count])
-            layers, threshold = baselines.Layers(self.projector.model), self.projector.depth // 2
-            shortest = sample[:1]
-            expected = run(layers, shortest, threshold)
-            torch.testing.assert_close(self.projector.charts(shortest), expected, atol=1e-5, rtol=0)
-            self._per_row[peer] = seconds(lambda: run(layers, sample, threshold)) / sum(
-                map(rows, sample)
-            )
-        return self._per_row[peer] * sum(map(rows, self.projector.tokenize(sentences)))
 
 
 @pytest.fixture(scope="module")
@@ -62,73 +32,44 @@ def subject(workloads):
     return functools.lru_cache(maxsize=1)(lambda name: Subject(workloads, name))
 
 
-@pytest.fixture
-def flops(monkeypatch):
-    """Counts the multiply-adds of the matrix products and of the fold, twice."""
-    counted, product, run = [], matmul.Products.__call__, kernels.run
-
-    def counting_product(self, x, weight, *rest, **options):
-        counted.append(2 * len(x) * weight.numel())
-        return product(self, x, weight, *rest, **options)
-
-    def counting_run(name, /, **given):
-        if name == "fold":
-            counted.append(2 * len(given["weights"]) * given["out"].shape[1])
-        run(name, **given)
-
-    monkeypatch.setattr(matmul.Products, "__call__", counting_product)
-    monkeypatch.setattr(kernels, "run", counting_run)
-    return counted
-
-
-def best_matrix_rate(device):
-    """Over both routes, BERT's three shapes of weight and several row counts."""
-    products, rates = matmul.Products(device, cache=matmul.WeightCache(1 << 30)), []
-    for rows in (1024, 2048, 4096):
-        for shape in ((768, 768), (3072, 768), (768, 3072)):
-            x, weight = (torch.randn(size, device=device) for size in ((rows, shape[1]), shape))
-            out = x.new_empty(rows, len(weight))
-            for route, factor in ((torch.mm, weight.t()), (products, weight)):
-                best = seconds(functools.partial(route, x, factor, out=out), 5)
-                rates.append(2 * rows * weight.numel() / best)
-    return max(rates)
-
-
 @pytest.mark.parametrize(
-    ("name", "method", "count", "targets"),
+    ("name", "method", "count", "target"),
     [
-        ("bert", "charts", (12, 256), (12, None)),
-        ("bert", "project", (40, 1024), (25, 15)),
-        ("bert", "parse", (40, 1024), (35, None)),
-        ("bert", "parse in bf16", (40, 1024), (55, None)),
-        ("gpt2", "charts", (32, 1024), (60, None)),
-        ("modernbert", "charts", (6, 64), (4, None)),
-        ("paper", "charts", (500, 5000), (11, 100)),
-        ("paper", "project", (500, 5000), (None, 100)),
+        ("bert", "charts", 12, 12),
+        ("bert", "project", 40, 25),
+        ("bert", "parse", 40, 35),
+        ("bert", "parse in bf16", 40, 55),
+        ("gpt2", "charts", 32, 60),
+        ("modernbert", "charts", 6, 13),
+        ("modernbert", "parse", 24, 60),
+        ("smollm2", "charts", 32, 100),
+        ("gemma3", "charts", 32, 100),
+        ("qwen3", "charts", 12, 100),
+        ("qwen3.5", "charts", 12, 30),
+        ("paper", "charts", 500, 11),
+        ("paper", "project", 500, None),
     ],
 )
-def test_projector(timed, report, workloads, subject, flops, name, method, count, targets):
+def test_projector(timed, report, workloads, subject, name, method, count, target):
     if "bf16" in method and not matmul.bf16_pays(workloads.device):
         pytest.skip("no bf16 units: the same code runs as in float32")
     case = subject(name)
-    projector, sentences = case.projector, case.sentences(workloads.size(*count))
+    projector, sentences = case.projector, case.sentences(count)
     if "bf16" in method:
         projector = tp.Projector(projector.model, projector.tokenizer, precision="bf16")
-    flops.clear()
-    ours, results = timed(lambda: getattr(projector, method.split()[0])(sentences))
-    done = sum(flops)
-    work = f"{TITLES[name]}: `{method}`, {len(sentences)} sentences"
-    for peer in SAMPLES[name]:
-        target = workloads.target(*targets)
-        if peer == "batched" and target:
-            target = 2
-        report.speed(work, ours, peer, case.baseline_seconds(peer, sentences), target)
+    with counted_flops() as flops:
+        ours, results = timed(lambda: getattr(projector, method.split()[0])(sentences))
+    assert projector.route.name == "native"
+    work, done = f"{case.title}: `{method}`, {count} sentences", sum(flops)
+    for peer, timed_on in SAMPLES[name].items():
+        least = target and (2 if peer == "batched" else workloads.target(target))
+        report.speed(work, ours, peer, case.peer_seconds(peer, sentences, timed_on), least)
     if "bf16" in method:
         same = sum(a == b for a, b in zip(results, case.projector.parse(sentences))) / len(results)
         report.figure(f"{work}: trees as in float32", f"{same:.1%}", "99%", same >= 0.99)
-    if name == "bert" and "bf16" not in method:
+    elif name != "paper":
         rows = sum(map(baselines.per_span_rows, projector.tokenize(sentences)))
-        weights = sum(p.numel() for p in projector.model.encoder.parameters() if p.dim() == 2)
+        weights = sum(p.numel() for p in case.layers.blocks.parameters() if p.dim() == 2)
         theirs = 2 * rows * weights
         amounts = [f"{amount / 1e12:.3g} TFLOP" for amount in (done, theirs)]
         saved = f"{theirs / done:.3g}x"
@@ -142,19 +83,45 @@ def test_projector(timed, report, workloads, subject, flops, name, method, count
         )
 
 
+def best_of_turns(benchmark, *works):
+    """Each one's best time of two, taken in turn so that the machine's drift hits them alike."""
+    times = benchmark.pedantic(lambda: [[seconds(work) for work in works] for _ in range(2)])
+    return map(min, *times)
+
+
+def test_a_bf16_checkpoint(benchmark, report, workloads):
+    stored, widened = (workloads.projector("smollm2", d) for d in (torch.bfloat16, torch.float32))
+    sentences = workloads.news(100)
+    works = (functools.partial(each.charts, sentences) for each in (stored, widened))
+    ours, theirs = best_of_turns(benchmark, *works)
+    work = "SmolLM2-135M held in bf16: `charts`, 100 sentences"
+    report.speed(work, ours, "held in float32", theirs, 1 / 1.05)
+
+
+def test_a_shared_context(benchmark, report, workloads):
+    projector, sentences = workloads.projector("smollm2"), workloads.news(64)
+    words = [word for sentence in workloads.news(120)[-40:] for word in sentence]
+    contexts = (" ".join(words[:count]) for count in range(300, len(words)))
+    context = next(c for c in contexts if projector.tokenize(["a"], context=c)[0].bounds[0] >= 500)
+    works = (functools.partial(projector.charts, sentences, context=c) for c in (context, None))
+    ours, theirs = best_of_turns(benchmark, *works)
+    work = "SmolLM2-135M after 500 tokens of context: `charts`, 64 sentences"
+    report.speed(work, ours, "no context", theirs, 1 / 1.3)
+
+
 @pytest.mark.parametrize("ret_dict", [True, False])
 def test_drop_in(timed, report, workloads, subject, ret_dict):
     case = subject("paper")
     projection = tp.TreeProjection(case.projector.model, case.projector.tokenizer)
     sentences = case.sentences(100)
     ours, _ = timed(lambda: [projection(" ".join(words), 3, ret_dict) for words in sentences])
-    work = f"{TITLES['paper']}: drop-in, 100 calls, `ret_dict={ret_dict}`"
-    report.speed(work, ours, "per-span", case.baseline_seconds("per-span", sentences))
+    work = f"{case.title}: drop-in, 100 calls, `ret_dict={ret_dict}`"
+    report.speed(work, ours, "per-span", case.peer_seconds("per-span", sentences, 40))
 
 
 def test_two_threads(timed, report, workloads, subject):
     threads = torch.get_num_threads()
-    if threads < 2 or workloads.device.type != "cpu":
+    if threads < 2:
         pytest.skip("needs two CPU threads")
     case = subject("paper")
     work = functools.partial(case.projector.charts, case.sentences(200))
@@ -165,7 +132,7 @@ def test_two_threads(timed, report, workloads, subject):
         two, _ = timed(work, rounds=2)
     finally:
         torch.set_num_threads(threads)
-    report.speed(f"{TITLES['paper']}: `charts` on two threads", two, "one thread", one, 1.8)
+    report.speed(f"{case.title}: `charts` on two threads", two, "one thread", one, 1.8)
 
 
 def test_time_against_length(benchmark, report, workloads):
@@ -176,8 +143,8 @@ def test_time_against_length(benchmark, report, workloads):
     projector = workloads.paper_projector(depth=2)
     layers, lengths = baselines.Layers(projector.model), [5, 10, 20, 40, 80, 200]
     methods = {name: getattr(projector, name) for name in ("charts", "project", "parse")}
-    for name, (run, _) in BASELINES.items():
-        methods[name] = lambda batch, run=run: run(layers, batch, 1)
+    for name in ("per-span", "batched"):
+        methods[name] = functools.partial(PEERS[name][0], layers, threshold=1)
 
     def measure():
         projector.parse(generated([5] * 9 + [60]))
@@ -192,7 +159,7 @@ def test_time_against_length(benchmark, report, workloads):
     figure = Figure(figsize=(6, 3.8), layout="constrained")
     axes = figure.add_subplot(xlabel="words", ylabel="seconds a sentence")
     for name, times in benchmark.pedantic(measure).items():
-        style = "--" if name in BASELINES else "-"
+        style = "--" if name in PEERS else "-"
         axes.loglog(list(times), list(times.values()), style, marker=".", label=name)
     axes.set_xticks(lengths, lengths)
     axes.legend(frameon=False)

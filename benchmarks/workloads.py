@@ -1,5 +1,6 @@
 """Models and sentences for the benchmarks: real ones, or generated when there is no data folder."""
 
+import os
 import random
 import zlib
 from collections.abc import Callable
@@ -17,8 +18,20 @@ PRETRAINED = {
     "gpt2": "openai-community/gpt2",
     "modernbert": "answerdotai/ModernBERT-base",
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
-_MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
+_SIZES = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
+_SIZES += "num_key_value_heads", "head_dim"
+# With random weights: a model type, the sizes above, and any other settings.
+_SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
+    "minilm": ("bert", (384, 1536, 6), {}),
+    "smollm2": ("llama", (576, 1536, 30, 9, 3, 64), {}),
+    "qwen3": ("qwen3", (1024, 3072, 28, 16, 8, 128), {}),
+    "gemma3": ("gemma3_text", (640, 2048, 18, 4, 1, 256), {"vocab_size": 262144}),
+    "qwen3.5": ("qwen3_5_text", (1024, 3584, 24, 8, 2, 256), {"linear_num_value_heads": 16}),
+    "llama-1b": ("llama", (2048, 8192, 16, 32, 8, 64), {"vocab_size": 128256}),
+    "qwen3-8b": ("qwen3", (4096, 12288, 36, 32, 8, 128), {}),
+}
 _WORDS = 1000
 
 
@@ -43,6 +56,7 @@ def generated(lengths: list[int], seed: int = 0) -> list[list[str]]:
 class Workloads:
     def __init__(self, data: Path | None, device: torch.device) -> None:
         self.data, self.device = data, device
+        self.pretrained = bool(data) and not os.environ.get("HF_HUB_OFFLINE")
 
     @staticmethod
     def target_scale() -> float:
@@ -59,18 +73,21 @@ class Workloads:
     def size(self, cpu: int, gpu: int) -> int:
         return gpu if self.device.type == "cuda" else cpu
 
-    def projector(self, name: str, **options: Any) -> tp.Projector:
+    def projector(self, name: str, dtype: Any = torch.float32, **options: Any) -> tp.Projector:
         if name == "paper":
             return self.paper_projector(depth=6, **options)
-        if self.data:
-            return tp.Projector.from_pretrained(PRETRAINED[name], device=self.device, **options)
         import transformers
 
+        if name in PRETRAINED and self.pretrained:
+            place = {"device": self.device, "dtype": dtype}
+            return tp.Projector.from_pretrained(PRETRAINED[name], **place, **options)
+        kind, sizes, others = _SHAPES.get(name, (name, (), {}))
+        config = transformers.AutoConfig.for_model(kind, **dict(zip(_SIZES, sizes)), **others)
         torch.manual_seed(0)
-        kind, sizes = ("bert", _MINILM) if name == "minilm" else (name, {})
-        model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **sizes))
-        tokenizer = word_tokenizer([3], [] if name == "gpt2" else [4], split_over=7)
-        return tp.Projector(model.eval().to(self.device), tokenizer, **options)
+        with self.device:
+            model = transformers.AutoModel.from_config(config, dtype=dtype)
+        tokenizer = word_tokenizer([3], [4] if "bert" in kind else [], split_over=7)
+        return tp.Projector(model.eval(), tokenizer, **options)
 
     def paper_projector(self, depth: int, **options: Any) -> tp.Projector:
         torch.manual_seed(0)
@@ -78,16 +95,18 @@ class Workloads:
         return tp.Projector(model, word_tokenizer([_WORDS + 1], [_WORDS]), **options)
 
     def news(self, count: int) -> list[list[str]]:
-        """Wall Street Journal test sentences of up to 40 words."""
+        """Wall Street Journal sentences of up to 40 words: of the test set, if it has enough."""
         if not self.data:
             rng = random.Random(0)
             return generated([round(rng.triangular(4, 40, 22)) for _ in range(count)])
         trees = read_trees(self.data / "ptb-sample" / "test.mrg")
+        if 2 * count > len(trees):
+            trees += read_trees(next((self.data / "ptb-sample").glob("train.mrg*")))
         sentences = [list(plain_words(tree.words)) for tree in trees if len(tree) <= 40]
-        return random.Random(0).sample(sentences, min(count, len(sentences)))
+        return random.Random(0).sample(sentences, count)
 
     def cogs(self, count: int) -> list[list[str]]:
-        if not self.data:
+        if not self.data or count > 3000:  # the size of its dev set
             rng = random.Random(0)
             return generated([round(rng.triangular(3, 15, 4)) for _ in range(count)])
         trees = read_trees(self.data / "cogs" / "dev.trees")

@@ -19,7 +19,7 @@ import torch
 CHECKOUT = Path(__file__).parents[1]
 LIMIT_SECONDS = 8 * 60
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short"]
-SUITES = ["tests/kernels", "tests/projection", "tests/dropin", "tests/grammar"]
+SUITES = ["tests/kernels", "tests/projection", "tests/dropin", "tests/grammar", "tests/studies"]
 
 
 class Step(NamedTuple):
@@ -45,7 +45,7 @@ STEPS = {
     "memcheck": sanitized("memcheck", PYTORCH_NO_CUDA_MEMORY_CACHING="1"),
     "racecheck": sanitized("racecheck"),
     "charts": Step([*PYTEST, "benchmarks/test_charts.py"]),
-    "projections": Step([*PYTEST, "benchmarks/test_projection.py"]),
+    "projections": Step([*PYTEST, "benchmarks/test_gpu_projection.py"]),
     "grammars": Step([*PYTEST, "benchmarks/test_grammar.py"]),
 }
 
