@@ -38,6 +38,8 @@ class Verdict(NamedTuple):
 
 def examine(model_type):
     """Save the model, load it as a user would, and hold its charts against the definition."""
+    if model_type in catalogue.UNBUILT:
+        return Verdict(NOT_BUILT, catalogue.UNBUILT[model_type])
     try:
         model = catalogue.build_with_head(model_type)
     except ImportError as error:

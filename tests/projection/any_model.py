@@ -19,7 +19,7 @@ _MASK = re.compile("mask|position_bias")  # LongT5 adds its mask to the bias
 _MIXER = re.compile(
     r".*(Mamba2?Mixer|H1Mixer|BambaMixer|MambaLayer|GatedDeltaNet|DeltaAttention"
     r"|LightningAttention|ShortConv(olution)?|CCAProjection|PLELayer|RecurrentBlock"
-    r"|RwkvBlock|xLSTMBlock)"
+    r"|RwkvBlock|xLSTMBlock|ConvBertSelfAttention)"
 )
 
 

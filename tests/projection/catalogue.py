@@ -17,6 +17,11 @@ MODEL_TYPES = sorted(
         *modeling_auto.MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES,
     }
 )
+UNBUILT = {
+    "gemma4_assistant": "no valid tiny configuration was found",
+    "nemo_speechlm": "no valid tiny configuration was found",
+    "mra": "its attention needs a CUDA kernel",
+}
 DEPTH = 4
 _MOST_PARAMETERS = 30_000_000
 
@@ -60,7 +65,7 @@ _ROWS = [
     (2, "index_block_size index_topk_blocks index_num_local_tokens index_num_sink_tokens"),
     (2, "n_layers_per_attn_res_block"),
     (16, "index_head_dim indexer_head_dim"),
-    (2, "index_n_heads index_num_heads indexer_n_heads"),
+    (24, "index_n_heads index_num_heads indexer_n_heads"),  # with few, scores would tie at 0
     # Experts
     (4, "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num"),
     (2, "num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts"),
@@ -118,7 +123,12 @@ _OVERRIDES = {
     "hy_v4": {"indexer_types": ["full", "shared"] * 2},
     "inkling2_loop_text": {"loop_layer_index_start": 2, "loop_layer_index_end": 4},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "kolibri1_1": {"head_dim": 16, "index_compression": 2, "index_pool_size": 8},
+    "kolibri1_1": {
+        "head_dim": 16,
+        "index_num_heads": 2,
+        "index_compression": 2,
+        "index_pool_size": 8,
+    },
     "lfm2": _CONVOLUTIONS,
     "lfm2_moe": _CONVOLUTIONS,
     "mamba2": {"num_heads": 8},
@@ -126,6 +136,7 @@ _OVERRIDES = {
     "mobilebert": {"intra_bottleneck_size": 16, "num_feedforward_networks": 2},
     "mpnet": {"relative_attention_num_buckets": 32},
     "nemotron3_5_transcribe_asr_audio": {"num_key_value_heads": 4},
+    "nemotron_h": {"layers_block_type": ["mlp", "full_attention", "moe", "linear_attention"]},
     "neomme": {"head_dim": 16},
     "perceiver": {"d_latents": 32, "num_latents": 8, "num_self_attends_per_block": DEPTH},
     "qwen4_exp_text": {"indexer_kv_heads": 1, "indexer_compress_ratio": 4, "ple_layer_ids": [3]},
@@ -136,6 +147,7 @@ _OVERRIDES = {
     },
     "seamless_m4t": _SMALL_SPEECH,
     "seamless_m4t_v2": _SMALL_SPEECH,
+    "trocr": {"decoder_layers": DEPTH},
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},
 }
@@ -153,9 +165,6 @@ _TASKS = (
 
 def configuration(model_type, **overrides):
     config_class = transformers.CONFIG_MAPPING[model_type]
-    if model_type == "gemma4_assistant":  # its defaults are not valid, and its sibling's are
-        usual = config_class(text_config=configuration("gemma4_unified_assistant").text_config)
-        return config_class(**_shrunk(config_class, usual) | overrides)
     return config_class(**_shrunk(config_class) | overrides)
 
 

@@ -5,9 +5,19 @@ import pytest
 from tests import model_survey
 
 SAMPLE = {
-    "native": ["bert", "t5"],
-    "gathered": ["albert", "deepseek_v3", "nllb-moe"],
+    "native": ["bert", "t5", "qwen3_5", "encoder-decoder"],
+    "gathered": [
+        "albert",
+        "deepseek_v3",
+        "nllb-moe",
+        "llama4_text",
+        "convbert",
+        "nemotron_h",
+        "rwkv",
+    ],
     "masked": ["umt5"],
+    "whole": ["gemma3n_text", "inkling2_text"],
+    "refused": ["glm_moe_dsa", "inkling_text", "fnet"],
 }
 
 

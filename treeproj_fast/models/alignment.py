@@ -113,7 +113,7 @@ class ByOffsets:
             return [token]
         # Character by character, as SentencePiece vocabularies hold </s> as an ordinary piece too.
         backend = self._tokenizer.backend_tokenizer
-        pieces = []
+        pieces: list[Any] = []
         for character in name:
             own = backend.token_to_id(character)
             in_bytes = backend.encode(character, add_special_tokens=False).ids

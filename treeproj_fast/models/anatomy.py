@@ -1,5 +1,6 @@
 """What short probe passes reveal about a model: its blocks, their masks, and what follows them."""
 
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -17,6 +18,8 @@ _SHAPES = ((2, 7), (3, 9))
 _HIDDEN_KEY = 2
 # In place of a hiding value: the mask counts the visible keys before each token boundary.
 _COUNTED = "counted"
+_STATEFUL = ("RwkvModel", "xLSTMModel")
+_POSITIONAL = re.compile(r"\brel(ative)?_|rotary")
 
 
 @dataclass
@@ -40,6 +43,11 @@ class Anatomy:
     """The blocks that mix tokens by a recurrence or a convolution, which no mask can hide from."""
     returns_tensors: bool = False
     """Whether each block returns its states and nothing else."""
+
+    @property
+    def shares_tables(self) -> bool:
+        """Whether a block takes a table over the tokens that serves all the rows of a batch."""
+        return any(axes[0] == "token" for block in self.axes or () for axes in block.values())
 
     def block_modules(self, live: LiveModel) -> list[nn.Module]:
         return [live.root.get_submodule(name) for name in self.blocks]
@@ -127,16 +135,21 @@ def _with_blocks(live: LiveModel, anatomy: Anatomy, top_id: int) -> Anatomy:
         for index, call in enumerate(calls)
         if not live.has_contract and _is_recurrent(live, index, call, masks[index])
     )
-    unmasked = [index for index, found in enumerate(masks) if not found and index not in recurrent]
-    if unmasked and not live.has_contract:
-        raise UnsupportedModelError(
-            f"its attention mask does not reach block {unmasked[0]} as a tensor over the keys"
-        )
+    if not live.has_contract and not any(masks) and not recurrent:
+        raise UnsupportedModelError("its attention mask does not reach its blocks as a tensor")
+    # A block with no mask acts on each token alone, or else the test for leaks refuses the model.
+    unmasked = live.has_contract and not all(masks)
     axes = list(map(_find_axes, calls, trace(live, blocks, *large)[0], masks))
     if recurrent and None in axes:
         raise UnsupportedModelError(
             "it has recurrent or convolutional blocks, and their arguments cannot be split by token"
         )
+    for index in recurrent:
+        if _counts_positions(calls[index], masks[index], axes[index] or {}):
+            raise UnsupportedModelError(
+                "a block both convolves its tokens and numbers them itself, so it cannot be run on "
+                "a span's tokens alone at their own positions"
+            )
     names = {module: name for name, module in live.root.named_modules()}
     return replace(
         anatomy,
@@ -160,9 +173,14 @@ def _is_recurrent(live: LiveModel, index: int, call: Call, masks: dict[int, Any]
     kinds = getattr(getattr(live.model, "config", None), "layer_types", None) or []
     if index < len(kinds) and kinds[index] == "linear_attention":
         return True
-    return getattr(live.model, "_is_stateful", False) and not any(
-        call.leaves[at].dim() > 2 for at in masks
-    )
+    has_state = getattr(live.model, "_is_stateful", False) or type(live.model).__name__ in _STATEFUL
+    return has_state and not any(call.leaves[at].dim() > 2 for at in masks)
+
+
+def _counts_positions(call: Call, masks: dict[int, Any], varying: dict[int, Any]) -> bool:
+    """Whether the block has a position bias, and no argument that could tell it the positions."""
+    parts = (name for name, _ in call.block.named_modules())
+    return varying.keys() <= masks.keys() and any(map(_POSITIONAL.search, parts))
 
 
 def _counts(visible: Tensor) -> Tensor:
@@ -236,7 +254,7 @@ def _find_blocks(
 def _find_masks(call: Call, narrowed: Call, visible: Tensor) -> dict[int, Any]:
     """The arguments that change at the hidden key, and nowhere else but in its own row."""
     batch, tokens = _SHAPES[0]
-    found = {}
+    found: dict[int, Any] = {}
     for at, (plain, masked) in enumerate(zip(call.leaves, narrowed.leaves)):
         if at == call.states_at or not isinstance(plain, Tensor) or plain.dim() < 2:
             continue

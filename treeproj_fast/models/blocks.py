@@ -160,7 +160,9 @@ class Sublayer[Branch: Mixer | FeedForward | Own]:
     @property
     def maps(self) -> list[Map]:
         branch = self.branch
-        own = [branch] if isinstance(branch, Own) else [*branch.projections, branch.output]
+        own: list[Any] = (
+            [branch] if isinstance(branch, Own) else [*branch.projections, branch.output]
+        )
         return own if self.streams is None else [*own, self.streams]
 
 

@@ -38,7 +38,7 @@ _SANDWICH_NORMS = (
 def _attention(module: Any, layout: dict[str, Any] | None = None, **others: Any) -> Attention:
     if layout is None:
         layout = parts.separate(module.q_proj, module.k_proj, module.v_proj, module.head_dim)
-    usual = {
+    usual: dict[str, Any] = {
         "norms": tuple(norm(getattr(module, f"{kind}_norm", None)) for kind in "qkv"),
         "rotary": bool(getattr(module, "use_rope", True)),
     }

@@ -9,6 +9,8 @@ from treeproj_fast.models.anatomy import Anatomy, probe_ids, with_masks_built
 from treeproj_fast.models.live import LiveModel, NotFiniteError, UnsupportedModelError
 from treeproj_fast.models.tracing import Call, trace
 
+_THRESHOLDS_TRIED = 8
+
 
 def masked_states(
     live: LiveModel,
@@ -27,11 +29,11 @@ def masked_states(
     if live.has_contract:
         masks = [~keep] * threshold + [~visible] * (anatomy.depth - threshold)
         return {layer: live.model.encoder_only(ids, masks, layer_id=layer) for layer in layers}
-    if anatomy.causal or not anatomy.recurrent:
+    if not anatomy.recurrent or (anatomy.causal and not anatomy.shares_tables):
         return _masked_pass(live, anatomy, ids, keep, visible, threshold, layers)
     # A convolution would read the padding after a short span.
-    counts = visible.sum(1)
-    alike = [(counts == count).nonzero()[:, 0] for count in counts.unique()]
+    kinds = torch.arange(len(ids), device=ids.device) if anatomy.shares_tables else visible.sum(1)
+    alike = [(kinds == kind).nonzero()[:, 0] for kind in kinds.unique()]
     parts = [
         _masked_pass(live, anatomy, ids[rows], keep[rows], visible[rows], threshold, layers)
         for rows in alike
@@ -50,7 +52,7 @@ def _masked_pass(
     layers: Sequence[int],
     disturb: Callable[[Tensor], None] | None = None,
 ) -> dict[int, Tensor]:
-    """``disturb`` may change the states that enter the first block."""
+    """``disturb`` may change the states that enter the first masked block."""
     batch = len(ids)
     ids, keep = with_masks_built(ids, keep)
     visible = torch.cat([visible, visible[: len(ids) - batch]])
@@ -60,7 +62,7 @@ def _masked_pass(
         columns = (~visible).argsort(dim=1, stable=True)[:, : int(visible.sum(1).max())]
 
     def edit(block: int, call: Call) -> None:
-        if disturb and block == 0:
+        if disturb and block == threshold:
             disturb(call.states)
         if block < threshold:
             return
@@ -86,25 +88,32 @@ def _masked_pass(
 
 def require_tight_mask(live: LiveModel, anatomy: Anatomy, top_id: int) -> None:
     """Refuse a model in which hidden tokens still reach the visible ones."""
+    # A block may hand the next one more than states, such as the keys that it chose with no mask.
+    hands_on = not (anatomy.returns_tensors or live.has_contract)
+    for threshold in range(min(anatomy.depth, _THRESHOLDS_TRIED) if hands_on else 1):
+        if _leaks(live, anatomy, top_id, threshold):
+            raise UnsupportedModelError(
+                "its attention mask does not take effect: hidden tokens still change the others "
+                "(through a hook, a part that mixes tokens outside attention, or an ignored mask)"
+            )
+
+
+def _leaks(live: LiveModel, anatomy: Anatomy, top_id: int, threshold: int) -> bool:
     ids = probe_ids(8, top_id).repeat(2, 1).to(live.device)
     keep = torch.ones_like(ids, dtype=torch.bool)
     visible = keep.clone()
     visible[:, [2, 6]] = False
-    ids[1] = torch.where(visible[1], ids[1], probe_ids(8, top_id, shift=1).to(live.device))
 
     def disturb(states: Tensor) -> None:
         # The embedding may mix neighbours, which the definition allows: vary the states after it.
-        states[1] = torch.where(visible[1, :, None], states[0], states[1])
+        states[1] = torch.where(visible[1, :, None], states[0], states[0].roll(1, 0))
 
     if live.has_contract:
+        ids[1] = torch.where(visible[1], ids[1], probe_ids(8, top_id, shift=1).to(live.device))
         states = masked_states(live, anatomy, ids, keep, visible, 0)[-1]
     else:
-        states = _masked_pass(live, anatomy, ids, keep, visible, 0, [-1], disturb)[-1]
+        states = _masked_pass(live, anatomy, ids, keep, visible, threshold, [-1], disturb)[-1]
     one, other = states[:, visible[0]]
     if not states[:, visible[0]].isfinite().all() and not live.forward(ids, keep).isfinite().all():
         raise NotFiniteError
-    if not (one - other).norm() <= 1e-5 * one.norm():
-        raise UnsupportedModelError(
-            "its attention mask does not take effect: hidden tokens still change the others "
-            "(through a hook, a part that mixes tokens outside attention, or an ignored mask)"
-        )
+    return not (one - other).norm() <= 1e-5 * one.norm()

@@ -20,7 +20,7 @@ class DifferentiableProducts(Products):
         self._plain = Products(device, bf16=bf16)
 
     def __call__(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None
+        self, x: Any, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
         return _Linear.apply(self._plain, x, weight, bias)
 

@@ -125,7 +125,9 @@ class LiveModel:
         """The final ``[B, T, d]`` states; ``keep`` is False at the keys that are hidden."""
         if self.has_contract:
             return self.model.encoder_only(ids, ~keep, layer_id=-1)
-        config = getattr(self.model, "config", None)
+        config: Any = getattr(self.model, "config", None)
+        if hasattr(config, "get_text_config"):  # a model that also takes images keeps it there
+            config = config if hasattr(config, "use_cache") else config.get_text_config()
         options = {"use_cache": False} if getattr(config, "use_cache", False) else {}
         if self._adapted is None:
             return first_tensor(self.model(ids, attention_mask=keep.long(), **options))
@@ -153,8 +155,13 @@ class LiveModel:
             self._adapted = model_
             return self._transformer_of(model_.get_base_model())
         if hasattr(model, "config") and hasattr(model, "base_model"):
+            if getattr(model_.config, "is_encoder_decoder", False):
+                return model_.get_encoder()
             base = model_.base_model
-            return base.get_encoder() if getattr(base.config, "is_encoder_decoder", False) else base
+            if base is model and model_.can_generate():  # its head would pass for its states
+                inner = (model._modules.get(name) for name in ("language_model", "model"))
+                return self._transformer_of(next(filter(None, inner), None))
+            return base
         parameters = inspect.signature(model.forward).parameters
         if "attention_mask" not in parameters:
             raise UnsupportedModelError(

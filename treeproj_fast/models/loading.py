@@ -11,6 +11,7 @@ import transformers
 from torch import nn
 
 from treeproj_fast.models.checkpoints import WEIGHTS, is_checkpoint, load_checkpoint
+from treeproj_fast.models.live import LiveModel
 from treeproj_fast.models.paper import encoder_depth
 
 _DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16")}
@@ -45,7 +46,7 @@ def load_pretrained(
             "and pass it to Projector(model, tokenizer)"
         )
     if "dtype" in loading:
-        loading["dtype"] = _dtype(loading["dtype"])
+        loading["dtype"] = named_dtype(loading["dtype"])
     if is_checkpoint(name):
         dtype = loading.pop("dtype", "auto")
         if loading:
@@ -93,13 +94,7 @@ def _load_hugging_face(
         transformers.logging.disable_progress_bar()
     try:
         config = transformers.AutoConfig.from_pretrained(name, **options)
-        has_encoder_class = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
-        loader: Any = transformers.AutoModel
-        if has_encoder_class:
-            loader = transformers.AutoModelForTextEncoding
-        model, report = loader.from_pretrained(
-            name, **{"dtype": "auto"} | loading | options, output_loading_info=True
-        )
+        model = _load_text_model(name, config, {"dtype": "auto"} | loading | options)
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             tokenizer_from[0], **options | {"revision": tokenizer_from[1]}
         )
@@ -108,11 +103,6 @@ def _load_hugging_face(
         if showed_bars:
             transformers.logging.enable_progress_bar()
 
-    missing = sorted(key for key in report["missing_keys"] if "pooler" not in key)
-    if missing:
-        raise ValueError(
-            f"{name} lacks {len(missing)} of its model's weights, such as {missing[0]}"
-        )
     # With no tokenizer files, transformers builds a tokenizer that knows no word.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise ValueError(
@@ -123,7 +113,37 @@ def _load_hugging_face(
     return model if placed else model.to(device), tokenizer
 
 
-def _dtype(given: Any) -> Any:
+def _load_text_model(name: str | Path, config: Any, options: dict[str, Any]) -> nn.Module:
+    """The smallest class that the checkpoint fills: an encoder, a base model, or the saved one."""
+    autos: Any = transformers.AutoModelForTextEncoding, transformers.AutoModel
+    loaders = [auto for auto in autos if type(config) in auto._model_mapping]
+    saved = (getattr(transformers, kind, None) for kind in config.architectures or ())
+    problem: Exception = ValueError(f"transformers has no text model for {name}")
+    for loader in [*loaders, *filter(None, saved)]:
+        try:
+            model, report = loader.from_pretrained(name, **options, output_loading_info=True)
+        except (ValueError, RuntimeError, AttributeError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            problem = error
+            continue
+        used = {id(weight) for weight in LiveModel(model).root.parameters()}
+        weights = dict(model.named_parameters(remove_duplicate=False))
+        missing = sorted(
+            key
+            for key in report["missing_keys"]
+            if id(weights.get(key)) in used and weights[key].requires_grad and "pooler" not in key
+        )
+        if not missing:
+            return model
+        problem = ValueError(
+            f"{name} lacks {len(missing)} of its model's weights, such as {missing[0]}"
+        )
+        del model, weights
+    raise problem
+
+
+def named_dtype(given: Any) -> Any:
     if given == "auto" or given in _DTYPES.values():
         return given
     if given not in _DTYPES:

@@ -40,8 +40,7 @@ class Tokenized(NamedTuple):
         return [(start, after - 1) for start, after in pairwise(starts)]
 
     def with_prefix(self, token: int) -> "Tokenized":
-        words, ids, bounds, *rest = self
-        return Tokenized(words, (token, *ids), tuple([at + 1 for at in bounds]), *rest)
+        return self._replace(ids=(token, *self.ids), bounds=tuple([at + 1 for at in self.bounds]))
 
     def with_bos(self, token: int) -> "Tokenized":
         """With ``token`` in front, unless the tokenizer or the template put something there."""
@@ -210,7 +209,8 @@ def _in_leaves(words: tuple[str, ...], found: Alignment, unknown: int | None) ->
     ids, bounds, leaves = found.ids, [found.start], list[Span]()
     context_tokens = found.start - found.opening
     if len({found.start, *found.ends} - {None}) > len(words):  # each has tokens of its own
-        return Tokenized(words, tuple(ids), (found.start, *found.ends), (), context_tokens)
+        ends = cast(Sequence[int], found.ends)
+        return Tokenized(words, tuple(ids), (found.start, *ends), (), context_tokens)
     first = inserted = 0
     for word, end in enumerate(found.ends):
         if end is None:

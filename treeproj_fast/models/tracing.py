@@ -24,33 +24,49 @@ class Call:
     states_at: int
     output: Tensor | None = None
     returns_tensor: bool = False
+    streams: int = 0
+    """If the block's own states have several streams, which lie side by side here."""
 
     @classmethod
     def of(cls, block: nn.Module, args: Any, kwargs: Any) -> "Call | None":
         leaves, structure = tree_flatten((args, kwargs))
         for at, leaf in enumerate(leaves):
-            if isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.dim() == 3:
-                leaves[at] = _batch_first(block, leaf).clone()  # a block may work in place
-                return cls(block, leaves, structure, at)
+            if not isinstance(leaf, Tensor) or not leaf.is_floating_point():
+                continue
+            if leaf.dim() == 3 or (leaf.dim() == 4 and at == 0):
+                streams = leaf.shape[_stream_axis(block)] if leaf.dim() == 4 else 0
+                leaves[at] = _as_ours(block, leaf).clone()  # a block may work in place
+                return cls(block, leaves, structure, at, streams=streams)
         return None
 
     @property
     def states(self) -> Tensor:
         return self.leaves[self.states_at]
 
+    def as_its_own(self, states: Tensor) -> Tensor:
+        """States in the block's own layout."""
+        if self.streams:
+            return states.unflatten(2, (self.streams, -1)).movedim(2, _stream_axis(self.block))
+        return _as_ours(self.block, states)
+
     def arguments(self, leaves: list[Any] | None = None) -> tuple[Any, Any]:
         leaves = list(leaves or self.leaves)
-        leaves[self.states_at] = _batch_first(self.block, leaves[self.states_at])
+        leaves[self.states_at] = self.as_its_own(leaves[self.states_at])
         return tree_unflatten(leaves, self.structure)
 
     def repeat(self, leaves: list[Any]) -> Tensor:
         """Call the block again with other arguments."""
         args, kwargs = self.arguments(leaves)
-        return _batch_first(self.block, first_tensor(self.block(*args, **kwargs)))
+        return _as_ours(self.block, first_tensor(self.block(*args, **kwargs)))
 
 
-def _batch_first(block: nn.Module, states: Tensor) -> Tensor:
-    """Converts in either direction."""
+def _stream_axis(block: nn.Module) -> int:
+    return 0 if hasattr(block, "altup") else 2
+
+
+def _as_ours(block: nn.Module, states: Tensor) -> Tensor:
+    if states.dim() == 4:
+        return states.movedim(_stream_axis(block), 2).flatten(2)
     time_first = isinstance(block, nn.TransformerEncoderLayer) and not block.self_attn.batch_first
     return states.transpose(0, 1) if time_first else states
 
@@ -83,7 +99,7 @@ def trace(
 
     def after(block: nn.Module, args: Any, output: Any) -> Any:
         index, call = len(calls) - 1, calls[-1]
-        states = _batch_first(block, first_tensor(output))
+        states = _as_ours(block, first_tensor(output))
         finished = states if finish is None else finish(index, states)
         if kept is None or index in kept:
             call.output = finished.clone()
@@ -92,6 +108,7 @@ def trace(
         call.returns_tensor = isinstance(output, Tensor)
         if finished is states:
             return None
+        finished = call.as_its_own(finished)
         return finished if call.returns_tensor else (finished, *output[1:])
 
     with watching(blocks, before, after):

@@ -168,6 +168,7 @@ class GeneralPasses:
             if index in layers:
                 states[index] = state.clone()
         if -1 in layers:
+            state = call.as_its_own(state) if call.streams else state
             for module in anatomy.head_modules(live):
                 state = module(state)
             states[-1] = state

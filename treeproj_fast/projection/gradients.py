@@ -116,7 +116,7 @@ class GradientRunner(GeneralRunner):
             group = Group(sentences, self.anatomy.causal, self.live.device)
             spans, _ = distinct_spans(tables)
             masked = self._segment_bytes(group, spans.take(maskable(group)[spans]))[1].sum()
-            self._keeps = masked + one * (len(sentences) + 1) <= self._room
+            self._keeps = int(masked) + one * (len(sentences) + 1) <= self._room
 
     def use(self, budget: Budget) -> None:
         self.budget, self._keeps = budget, False

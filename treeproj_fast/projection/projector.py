@@ -145,7 +145,8 @@ class Projector:
         short = Tokenized(("",) * (len(ids) - 2), ids, tuple(range(1, len(ids))))
         sentence, settings = self._latest or (short, [Setting(0, -1)])
         thresholds = {min(setting.threshold, depth - 1) for setting in settings}
-        _, _, opened = self._open([sentence], sorted(thresholds), [-1])
+        layers = {min(setting.layer, depth - 1) for setting in settings}
+        _, _, opened = self._open([sentence], sorted(thresholds), sorted(layers))
         assert opened is not None
         return opened.route
 
@@ -176,7 +177,7 @@ class Projector:
             chat=chat,
             chart=True,
         )
-        return list(map(_chart, tokens, *found.values()))
+        return list(map(word_chart, tokens, *found.values()))
 
     def parse(
         self,
@@ -488,7 +489,7 @@ def _tree(sentence: Tokenized, outcome: Outcome) -> Tree:
     return sentence.tree([(start, end) for start, _, end in outcome.nodes])
 
 
-def _chart(sentence: Tokenized, outcome: Outcome) -> Tensor:
+def word_chart(sentence: Tokenized, outcome: Outcome) -> Tensor:
     """The chart of the words, from that of the leaves."""
     if not sentence.groups:
         return outcome.chart

@@ -55,7 +55,9 @@ class Witness:
         self._body = slice(prefix, prefix + body)
         # As (first, count): the whole, then its halves, which lie far from the special tokens.
         halves = [(body // 2, body - body // 2), (0, body // 2)] if body > 1 else []
-        self._spans = [(0, body), *halves[: 1 if anatomy.causal else 2]]
+        if anatomy.causal:  # a prefix would show nothing, but a shared table shows only in two
+            halves[1:] = [(1, body - 2)] if anatomy.shares_tables and body > 2 else []
+        self._spans = [(0, body), *halves]
         visible = np.ones((len(self._spans) + 1, length), bool)
         for row, (first, count) in enumerate(self._spans):
             visible[row, prefix : prefix + first] = False
@@ -76,9 +78,9 @@ class Witness:
             }
             threshold, layer = settings[0]
             states = self._states[threshold][layer].float()
-            self.pads_safely = True
+            self.pads_safely = anatomy.causal or not anatomy.recurrent
             """Whether a sentence's states are the same beside a longer one."""
-            if shortest < length:
+            if self.pads_safely and shortest < length:
                 short = group.ids[:, :cut], kept[:1, :cut], kept[:1, :cut]
                 alone = masked_states(live, anatomy, *short, threshold, [layer])[layer]
                 self.pads_safely = _close(states[-1, :cut], alone[0].float(), 0, slack=4)

@@ -191,8 +191,10 @@ class NativePasses:
             yield index, state
         if index == len(self._runner.blocks) - 1 and -1 in layers:
             for part in self._runner.head:
-                is_own = isinstance(part, Own)
-                state = steps.work.own_rows(part, state) if is_own else steps.work.norm(part, state)
+                work = steps.work
+                state = (
+                    work.own_rows(part, state) if isinstance(part, Own) else work.norm(part, state)
+                )
             yield -1, state
 
     def _hash_tokens(self, embedded: Tensor) -> np.ndarray:

@@ -19,7 +19,7 @@ class Site(NamedTuple):
     """The tables are the model's own, so every kind of rotary scaling and window carries over."""
 
     causal: bool
-    rotary: tuple[Tensor, Tensor] | None = None
+    rotary: tuple[Tensor, ...] | None = None
     """Cosines and sines by position."""
     window: int = 0
     bias: Tensor | None = None
