@@ -74,7 +74,7 @@ def test_the_stored_chart_is_the_projector_s(keys):
 
 
 def test_a_band_is_one_standard_deviation_across_runs():
-    same = {"t_parseval": None, "score_kind": "split"}
+    same = {"t_parseval": None, "sentence": None, "score_kind": "split"}
     rows = [same | {"step": s, "t_score": s + seed} for s in (1, 5) for seed in (0, 2, 4)]
     (axes,) = curves({"runs": rows}).axes
     assert axes.lines[0].get_xydata().tolist() == [[1, 3], [5, 7]]

@@ -75,7 +75,9 @@ def test_each_checkpoint_is_loaded_once_and_each_sentence_tokenised_once(keys, m
     loaded, tokenised = [], []
     load, tokenize = sources.Source.load, worker.tokenize
     monkeypatch.setattr(sources.Source, "load", lambda s, d: loaded.append(s.name) or load(s, d))
-    monkeypatch.setattr(worker, "tokenize", lambda t, s: tokenised.extend(s) or tokenize(t, s))
+    monkeypatch.setattr(
+        worker, "tokenize", lambda t, s, *a: tokenised.extend(s) or tokenize(t, s, *a)
+    )
     first = sweep(**keys)
     assert (len(loaded), len(tokenised), first.computed) == (6, 24, 12)
     again = sweep(**keys)
@@ -235,7 +237,9 @@ def test_hub_revisions_are_pinned_to_commits_and_ordered_by_step(keys, monkeypat
     download = lambda name, file, revision: f"snapshots/{commits[revision]}/{file}"  # noqa: E731
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     monkeypatch.setattr(loading, "stored_depth", lambda _, commit: depth(f"runs/seed1/{commit}"))
-    monkeypatch.setattr(loading, "load_pretrained", lambda _, d, c, **k: load(f"runs/seed1/{c}", d))
+    monkeypatch.setattr(
+        loading, "load_pretrained", lambda _, d, c, *a, **k: load(f"runs/seed1/{c}", d)
+    )
     keys |= {"models": "org/net", "revisions": list(commits), "thresholds": 1}
     result = sweep(**keys)
     assert result.summary["model"].to_pylist() == ["org/net@step500", "org/net@step1000"]

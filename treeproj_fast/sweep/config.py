@@ -41,6 +41,10 @@ class ModelEntry:
     split_punctuation: _Flag = True
     heads: _Count = None
     causal: Annotated[bool | None, "true or false"] = None
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16"], "auto, float32, bfloat16 or float16"
+    ] = "auto"
+    device_map: _MaybeText = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,9 @@ class SweepConfig:
     score: _Text = "split"
     precision: _Text = "fp32"
     add_bos: _Flag = True
+    context: Annotated[str, "text in quotes"] = ""
+    chat: _Flag = False
+    control: _Flag = False
     encoding: _Text = "utf-8"
     format: _MaybeText = None
     device: _MaybeText = None
@@ -103,6 +110,8 @@ class SweepConfig:
         file_format("", self.format)
         if self.device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", self.device):
             raise ValueError(f"device must be cpu, cuda or cuda:N, not {self.device!r}")
+        if self.device and any(model.device_map for model in self.models):
+            raise ValueError("give device or device_map, not both")
 
     @property
     def folder(self) -> Path:
@@ -157,7 +166,7 @@ def _checked(keys: Mapping[str, Any], types: Mapping[str, Any], where: str = "")
 
 def _plain(key: str, value: Any) -> Any:
     """Python's paths and NumPy's integers as TOML would give them."""
-    if isinstance(value, str | os.PathLike):
+    if isinstance(value, str | os.PathLike) and key != "context":  # that is read as it stands
         if min(text := os.fspath(value).strip(), default=" ") < " ":
             raise ValueError(
                 f"{key} has a backslash that TOML read as an escape: {text!r}; write /"

@@ -20,8 +20,9 @@ from treeproj_fast.sweep.config import SweepConfig
 from treeproj_fast.sweep.digests import MEANING, content_digest, digest
 from treeproj_fast.sweep.paths import expand
 from treeproj_fast.sweep.tables import read_group, read_notes, write_table
-from treeproj_fast.trees import BASELINES, MAX_WORDS, Sentence, Tree, baseline
+from treeproj_fast.trees import BASELINES, MAX_WORDS, Counts, Reference, Sentence, Text, Tree
 from treeproj_fast.trees.reading import file_format, iter_sentences
+from treeproj_fast.trees.spans import NO_LABEL
 
 EXAMPLE_WORDS = 10
 """The length of the sentence whose chart is kept for the report, or the nearest to it."""
@@ -32,8 +33,12 @@ _SCHEMA = pa.schema(
         ("line", pa.int64()),
         ("words", pa.list_(pa.string())),
         ("order", pa.string()),
-        ("gold", pa.list_(pa.int32())),  # starts and ends of the binarised tree, in pre-order
+        ("text", pa.string()),  # with the offsets, where the words are not one space apart
+        ("offsets", pa.list_(pa.int32())),
+        ("gold", pa.list_(pa.int32())),  # starts and ends of the brackets, in pre-order
+        ("tags", pa.list_(pa.string())),
         *[(kind, pa.int32()) for kind in BASELINES],  # brackets that each baseline matches
+        *[(f"sentence_{kind}", pa.float64()) for kind in BASELINES],  # and its sentence F1
     ]
 )
 
@@ -42,7 +47,7 @@ class Block(NamedTuple):
     indices: list[int]
     lines: list[int]
     sentences: list[Any]
-    """Binarised gold trees if the corpus has them, and else lists of words."""
+    """Gold trees if the corpus has them, and else words."""
 
 
 @dataclass(frozen=True)
@@ -63,11 +68,22 @@ class Corpus:
         return min(self.block_size, self.sentences - block * self.block_size)
 
     def read(self, block: int) -> Block:
-        table = read_group(self.staged, ["index", "line", "words", "gold"], block)
-        indices, lines, sentences, gold = table.to_pydict().values()
-        if self.has_gold:
-            sentences = [Tree.from_spans(w, zip(g[::2], g[1::2])) for w, g in zip(sentences, gold)]
-        return Block(indices, lines, sentences)
+        columns = ["index", "line", "words", "text", "offsets", "gold", "tags"]
+        indices, lines, *others = read_group(self.staged, columns, block).to_pydict().values()
+        return Block(indices, lines, list(map(self._sentence, *others)))
+
+    def _sentence(
+        self, words: list[str], text: str | None, offsets: Any, gold: Any, tags: list[str] | None
+    ) -> Any:
+        if not self.has_gold:
+            return words if text is None else Text(text, itertools.batched(offsets, 2), words)
+        brackets = tuple([(NO_LABEL, i, j) for i, j in itertools.batched(gold or (), 2)])
+        return Tree.unchecked(tuple(words), brackets, tuple(tags) if tags else None)
+
+
+def sentence_f1(counts: Counts) -> float | None:
+    """None where the ``sentence`` convention leaves the sentence out."""
+    return counts.f1 if counts.gold else None
 
 
 def find_corpora(config: SweepConfig, cache: Path) -> dict[Corpus, pa.Table | None]:
@@ -83,20 +99,23 @@ def find_corpora(config: SweepConfig, cache: Path) -> dict[Corpus, pa.Table | No
 def stage(corpus: Corpus, table: pa.Table) -> None:
     facts = {name: getattr(corpus, name) for name in ("sentences", "block_size", "has_gold")}
     facts["example_block"] = corpus.example_block
-    write_table(corpus.staged, table, corpus.block_size, facts=facts)
+    write_table(corpus.staged, table, corpus.block_size, facts=facts, columns=_SCHEMA.names)
 
 
 def _open(config: SweepConfig, name: str, cache: Path) -> tuple[Corpus, pa.Table | None]:
     path = config.locate(name)
     format = file_format(path, config.format)
     options = config.encoding, format, config.sample, config.seed, config.shard_size
-    key = digest(MEANING, content_digest([path]), options)
+    # Such text was once read with a space after every word, which gave other results.
+    as_written = ["as written"] if format == "conllu" else []
+    key = digest(MEANING, content_digest([path]), options, *as_written)
     staged = cache / f"corpus-{key}.parquet"
     with suppress(FileNotFoundError, DamagedError):
-        return Corpus(name, key, staged, **read_notes(staged)["facts"]), None
+        if (notes := read_notes(staged)).get("columns") == _SCHEMA.names:
+            return Corpus(name, key, staged, **notes["facts"]), None
 
-    rng = random.Random(config.seed)
-    rows = (_row(index, sentence, rng) for index, sentence in _sampled(config, path))
+    rngs = random.Random(config.seed), random.Random(config.seed)
+    rows = (_row(index, sentence, *rngs) for index, sentence in _sampled(config, path))
     chunks = map(list, itertools.batched(rows, 512))
     table = pa.Table.from_batches((pa.RecordBatch.from_pylist(c, _SCHEMA) for c in chunks), _SCHEMA)
     if not len(table):
@@ -117,12 +136,16 @@ def _sampled(config: SweepConfig, path: Path) -> Iterator[tuple[int, Sentence]]:
     return (pair for pair in enumerate(read()) if pair[0] in chosen)
 
 
-def _row(index: int, sentence: Sentence, rng: random.Random) -> dict[str, Any]:
-    words = sentence.words
-    row = {"index": index, "line": sentence.line, "words": words, "gold": []}
+def _row(index: int, sentence: Sentence, *rngs: random.Random) -> dict[str, Any]:
+    words, tree = sentence.words, sentence.tree
+    row = {"index": index, "line": sentence.line, "words": tuple(words)}
     row["order"] = f"{len(words):09} {' '.join(words[:6])}"
-    if sentence.tree and len(words) <= MAX_WORDS:
-        gold = sentence.tree.right_binarised().spans()
-        row["gold"] = [at for span in sorted(gold, key=lambda s: (s[0], -s[1])) for at in span]
-        row |= {kind: len(gold & baseline(kind, words, rng).spans()) for kind in BASELINES}
+    if isinstance(words, Text):
+        row |= {"text": words.text, "offsets": [at for pair in words.offsets for at in pair]}
+    if tree and len(words) <= MAX_WORDS:
+        row |= {"gold": [at for _, *span in tree.brackets for at in span], "tags": tree.tags}
+        pooled, own = Reference(tree), Reference(tree, "sentence")
+        for kind in BASELINES:
+            row[kind] = pooled.baseline_counts(kind, rngs[0]).matched
+            row[f"sentence_{kind}"] = sentence_f1(own.baseline_counts(kind, rngs[1]))
     return row

@@ -12,6 +12,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import EngFormatter
 
 from treeproj_fast.sweep.selection import MEASURES
+from treeproj_fast.sweep.summary import BASELINE_PREFIXES, ENDS
 from treeproj_fast.trees import BASELINES, Tree
 
 Rows = list[dict[str, Any]]
@@ -110,7 +111,7 @@ def chart(sci: Sequence[Sequence[float]], tree: Tree) -> Figure:
     side = min(2.2 + 0.2 * len(tree), 12)
     figure = Figure((side + 0.8, side), layout="constrained")
     axes = figure.subplots()
-    values = np.where(np.tri(len(tree), k=-1, dtype=bool), np.nan, sci)
+    values = np.where(np.tri(len(tree), k=-1, dtype=bool), np.nan, np.array(sci, float))
     image = axes.imshow(values, cmap="Blues", interpolation="none")
     for start, end in tree.spans():
         axes.add_patch(Rectangle((end - 0.5, start - 0.5), 1, 1, fill=False, color="C1", lw=2))
@@ -140,25 +141,27 @@ def _panels(rows: Rows, height: float) -> tuple[Figure, dict[str, Axes]]:
 
 def _spread(rows: Rows, measure: str) -> tuple[float, float, float]:
     if len(rows) == 1:
-        return rows[0][measure], rows[0][f"{measure}_low"], rows[0][f"{measure}_high"]
+        value, low, high = (rows[0][measure + end] for end in ENDS)
+        return (value, value, value) if low is None else (value, low, high)
     values = [row[measure] for row in rows]
     mean, deviation = fmean(values), stdev(values)
     return mean, mean - deviation, mean + deviation
 
 
 def _baselines(axes: Axes, measure: str, rows: Rows, horizontal: bool) -> None:
-    if measure != "t_parseval":
+    if not (prefix := BASELINE_PREFIXES.get(measure)):
         return
     draw = axes.axhline if horizontal else axes.axvline
     lines = [
-        draw(fmean(r[f"baseline_{kind}"] for r in rows), color="0.45", lw=0.9, ls=dash, label=kind)
+        draw(fmean(r[prefix + kind] for r in rows), color="0.45", lw=0.9, ls=dash, label=kind)
         for kind, dash in zip(BASELINES, ["-", "--", "-.", ":"])
     ]
-    axes.legend(handles=lines, title="baselines", loc="upper left", bbox_to_anchor=(1, 1))
+    if axes is axes.figure.axes[-1]:
+        axes.legend(handles=lines, title="baselines", loc="upper left", bbox_to_anchor=(1, 1))
 
 
 def _title(measure: str, rows: Rows) -> str:
-    return f"t_score ({rows[0]['score_kind']})" if measure == "t_score" else "t_parseval (F1)"
+    return f"t_score ({rows[0]['score_kind']})" if measure == "t_score" else f"{measure} (F1)"
 
 
 def _label(text: str, longest: int = 60) -> str:

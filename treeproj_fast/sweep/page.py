@@ -1,6 +1,7 @@
 """What the report says. It reads only the sweep's folder: no model, corpus or torch."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -15,14 +16,14 @@ from treeproj_fast.sweep.figures import Rows, grouped, layer_name, layer_order
 from treeproj_fast.sweep.running import load_results
 from treeproj_fast.sweep.selection import MEASURES, Correlation, correlations
 from treeproj_fast.sweep.store import Store
-from treeproj_fast.sweep.summary import CONFIDENCE
+from treeproj_fast.sweep.summary import BASELINE_PREFIXES, ENDS
 from treeproj_fast.sweep.tables import Notes, as_csv, read_notes
-from treeproj_fast.trees import CONVENTIONS, Tree
+from treeproj_fast.trees import BASELINES, CONVENTIONS, Tree
 
 _ROWS_SHOWN = 20
 _BANDS = (
     "Intervals are one standard deviation across runs or, for a single run, "
-    f"the {CONFIDENCE}% bootstrap interval over sentences."
+    "the 95% bootstrap interval over sentences."
 )
 
 
@@ -104,7 +105,8 @@ def _opening(page: Document, rows: Rows, options: dict[str, Any], failures: int)
         f"Checkpoints: {models:,}. Runs: {runs:,}. Failures: {failures:,}. "
         f"t_score is the mean {options['score']} score of {options['decoder']} trees, under "
         f"{options['distance']} distance in {options['precision']}; higher is more tree-like. "
-        f"Bracket F1 is {CONVENTIONS['t_parseval']}. summary.csv holds every figure."
+        f"Bracket F1 is {CONVENTIONS['t_parseval']}, and {CONVENTIONS['sentence']}. "
+        "summary.csv holds every figure."
     )
 
 
@@ -139,19 +141,33 @@ def _over_training(rows: Rows) -> Rows:
     return stepped if len(grouped(stepped, "step")) > 1 else []
 
 
+def _figure(row: dict[str, Any], name: str) -> str:
+    value, low, high = (row[name + end] for end in ENDS)
+    return f"{value:.4g}" + ("" if low is None else f" ({low:.4g} to {high:.4g})")
+
+
+def _beside_its_control(row: dict[str, Any], measures: list[str]) -> Iterator[list[Any]]:
+    yield [row["model"], _setting(row), row["sentences"], *(_figure(row, m) for m in measures)]
+    if row["control_t_score"] is not None:
+        yield ["its untrained control", "", "", *(_figure(row, f"control_{m}") for m in measures)]
+        gains = (f"{_figure(row, f'{m}_gain')}, p = {row[f'{m}_gain_p']:.2g}" for m in measures)
+        yield ["the model less its control", "", "", *gains]
+
+
 def _corpus(page: Document, corpus: str, groups: dict[str, Rows]) -> None:
     best = {name: _at_best(rows) for name, rows in groups.items()}
     ends = [row for rows in best.values() for row in _at_end(rows)]
     measures = [measure for measure in MEASURES if ends[0][measure] is not None]
     page.heading(corpus, 2)
     how = "the setting with its group's best t_parseval" if measures[1:] else "a middle threshold"
-    page.paragraph(f"Each run's last checkpoint, at {how}, with {CONFIDENCE}% intervals.")
+    page.paragraph(f"Each run's last checkpoint, at {how}, with 95% intervals.")
     page.table(
         ["checkpoint", "setting", "sentences", *measures],
-        [
-            [row["model"], _setting(row), row["sentences"]]
-            + [f"{row[m]:.4g} ({row[m + '_low']:.4g} to {row[m + '_high']:.4g})" for m in measures]
-            for row in ends
+        [line for row in ends for line in _beside_its_control(row, measures)]
+        + [
+            [f"{kind} baseline", "", ends[0]["sentences"], ""]
+            + [_figure(ends[0], BASELINE_PREFIXES[m] + kind) for m in measures[1:]]
+            for kind in (BASELINES if measures[1:] else ())
         ],
     )
     lines = {name: own for name, rows in best.items() if (own := _over_training(rows))}

@@ -17,6 +17,8 @@ from treeproj_fast.sweep.sources import Source, describe, find_sources, tokenize
 from treeproj_fast.sweep.store import Known, Manifest, Store, Wanted
 
 _RESULT_OPTIONS = ("distance", "decoder", "score", "seed", "precision", "add_bos")
+# These count only when they are set, so that results from before they existed keep their names.
+_LATER_OPTIONS = ("context", "chat", "control")
 _READERS = 8
 
 
@@ -127,15 +129,15 @@ def make_plan(config: SweepConfig, *, dry: bool, progress: bool) -> Plan:
         source = model.source
         given = source.words and (of_words(source.words), source.heads, source.causal)
         tokenizer = source.tokenizer and of_tokenizer(source.tokenizer)
-        model.key = digest(
-            MEANING, source.name, model.files.weights, given, tokenizer, _options(config)
-        )
+        options = _options(config) | ({} if source.dtype == "auto" else {"dtype": source.dtype})
+        model.key = digest(MEANING, source.name, model.files.weights, given, tokenizer, options)
     unstaged = {corpus: table for corpus, table in corpora.items() if table is not None}
     return Plan(config, store, models, list(corpora), unstaged, known)
 
 
 def _options(config: SweepConfig) -> dict[str, Any]:
-    return {name: getattr(config, name) for name in _RESULT_OPTIONS}
+    later = [name for name in _LATER_OPTIONS if getattr(config, name)]
+    return {name: getattr(config, name) for name in (*_RESULT_OPTIONS, *later)}
 
 
 def _inspect(model: Model, known: Known | None) -> None:

@@ -16,8 +16,8 @@ from treeproj_fast.sweep.config import ConfigLike, as_config
 from treeproj_fast.sweep.corpora import stage
 from treeproj_fast.sweep.planning import Model, Plan, make_plan
 from treeproj_fast.sweep.store import Store, Survey
-from treeproj_fast.sweep.summary import SENTENCES, summarise
-from treeproj_fast.sweep.tables import read_table
+from treeproj_fast.sweep.summary import SENTENCES, SUMMARY, summarise
+from treeproj_fast.sweep.tables import read_table, with_columns
 from treeproj_fast.sweep.tasks import Task, make_tasks
 
 _NAMED = 3
@@ -40,7 +40,8 @@ class SweepResult:
     def sentences(self) -> pa.Table:
         """Every row of every shard, in memory, sorted by model, corpus, setting and index."""
         paths = Store(self.folder).sentences.glob("*.parquet")
-        table = pa.concat_tables([SENTENCES.empty_table(), *(read_table(p)[0] for p in paths)])
+        tables = (with_columns(read_table(path)[0], SENTENCES) for path in paths)
+        table = pa.concat_tables([SENTENCES.empty_table(), *tables])
         order = "run", "step", "model", "corpus", "threshold", "layer", "index"
         return table.sort_by([(name, "ascending") for name in order])
 
@@ -99,7 +100,8 @@ def load_results(folder: str | os.PathLike[str]) -> SweepResult:
         raise ValueError(f"{folder} is not a sweep's folder")
     if not store.summary.exists():
         raise ValueError(f"the sweep in {folder} has not finished; run it again to finish it")
-    return SweepResult(store.folder, read_table(store.summary)[0], read_table(store.failures)[0])
+    summary = with_columns(read_table(store.summary)[0], SUMMARY)
+    return SweepResult(store.folder, summary, read_table(store.failures)[0])
 
 
 def _about_deleted(plan: Plan, survey: Survey) -> Iterator[str]:

@@ -1,11 +1,13 @@
 """How well each measure predicts an accuracy, and which checkpoint each would choose."""
 
+__lazy_modules__ = ["scipy.stats"]
+
 from collections import defaultdict
 from typing import Any, NamedTuple
 
 from scipy.stats import spearmanr
 
-MEASURES = ("t_score", "t_parseval")
+MEASURES = ("t_score", "t_parseval", "sentence")
 
 
 class Correlation(NamedTuple):

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -61,6 +61,8 @@ class Source:
     """For a bare state dict, which records none of this and the next two."""
     heads: int | None
     causal: bool | None
+    dtype: str = "auto"
+    device_map: str | None = None
 
     def inspect(self, stamp: str) -> Known:
         """All that a sweep must know of the files, but for their digest."""
@@ -75,15 +77,19 @@ class Source:
 
     def load(self, device: "torch.device") -> tuple[Any, Any]:
         from treeproj_fast.models.checkpoints import load_state_dict
-        from treeproj_fast.models.loading import load_pretrained
+        from treeproj_fast.models.loading import load_pretrained, named_dtype
 
         if self.words:
+            if self.device_map:
+                raise ValueError("device_map: only for Hugging Face models")
             found = load_state_dict(
                 self.place.where, self.words, heads=self.heads, causal=self.causal
             )
-            return found.encoder().to(device), self.words
+            dtype = None if self.dtype == "auto" else named_dtype(self.dtype)
+            return found.encoder().to(device, dtype), self.words
         other = (self.tokenizer.where, self.tokenizer.commit) if self.tokenizer else None
-        return load_pretrained(self.place.where, device, self.place.commit, tokenizer_from=other)
+        options = {"dtype": self.dtype, "device_map": self.device_map}
+        return load_pretrained(self.place.where, device, self.place.commit, other, **options)
 
 
 def find_sources(config: SweepConfig, known: Mapping[str, Known] = {}) -> list[Source]:
@@ -102,7 +108,8 @@ def find_sources(config: SweepConfig, known: Mapping[str, Known] = {}) -> list[S
             if place.deleted:  # the first release did not record which were bare
                 bare = known[name].bare or name.endswith(STATE_DICT_SUFFIXES)
             rest = tokenizer, words() if bare else None, entry.heads, entry.causal
-            sources.append(Source(name, run, step, entry.group or group_of(run), place, *rest))
+            source = Source(name, run, step, entry.group or group_of(run), place, *rest)
+            sources.append(replace(source, dtype=entry.dtype, device_map=entry.device_map))
         for source in sorted(sources, key=lambda s: (numeric_order(s.run), s.step or 0)):
             found.setdefault(source.name, source)
     return list(found.values())

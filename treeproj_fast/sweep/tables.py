@@ -16,12 +16,13 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 class Notes(TypedDict, total=False):
-    """A table's metadata: three fields of a shard, one of a corpus, and three of a summary."""
+    """A table's metadata: three fields of a shard, two of a corpus, and three of a summary."""
 
     settings: Sequence[tuple[int, int]]
     failures: list[tuple[int, int, str]]
     example: dict[str, Any]
     facts: dict[str, Any]
+    columns: list[str]
     options: dict[str, Any]
     examples: dict[str, dict[str, list[str]]]
     models: dict[str, Any]
@@ -62,6 +63,11 @@ def read_table(path: Path, columns: list[str] | None = None) -> tuple[pa.Table, 
         return file.read(columns, use_threads=False).replace_schema_metadata(None), notes
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise DamagedError(path, " ".join(str(error).split())) from None
+
+
+def with_columns(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """Columns that were added after the table was written are null."""
+    return pa.concat_tables([schema.empty_table(), table], promote_options="default")
 
 
 def read_group(path: Path, columns: list[str], group: int) -> pa.Table:
