@@ -184,3 +184,12 @@ def test_the_papers_schedule():
 def test_a_bad_recipe_is_refused(field):
     with pytest.raises(ValueError, match=next(iter(field))):
         Recipe(**field)
+
+
+def test_a_tree_loss_raises_the_tree_score(task, tmp_path):
+    scores = []
+    for weight in (0.0, 3.0):
+        train(task, replace(TINY, tree_loss=weight), tmp_path / str(weight), device="cpu")
+        projector = tp.Projector.from_pretrained(tmp_path / str(weight) / "step-9", device="cpu")
+        scores.append(tp.t_score(projector.project(task.trees)))
+    assert scores[1] > 1.5 * scores[0]

@@ -73,6 +73,9 @@ def train(
     precision: Annotated[str, _option("fp32, or bf16 where the device has it.")] = "fp32",
     drop_inputs: Annotated[bool | None, _option("Dropout on the embeddings too.")] = None,
     pooled: Annotated[int | None, _option("Batches sorted by length together.")] = None,
+    tree_loss: Annotated[
+        float, typer.Option(metavar="WEIGHT", help="Add this much of minus the tree score.")
+    ] = 0.0,
     seed: Seed = 0,
     device: Device = None,
     as_json: shared.Json = False,
@@ -89,6 +92,7 @@ def train(
         precision=precision,
         drop_inputs=drop_inputs,
         pooled=pooled,
+        tree_loss=tree_loss,
         seed=seed,
     )
     from treeproj_fast.studies import tasks, training

@@ -23,7 +23,7 @@ from treeproj_fast.sweep.digests import content_digest, digest
 from treeproj_fast.sweep.outputs import Outputs
 
 RESULTS = Format("treeproj_fast.study", 1, dict[str, Any])
-_NOT_PROBED = ("drop_inputs", "pooled")  # fields of a recipe that a probe ignores
+_NOT_PROBED = ("drop_inputs", "pooled", "tree_loss")  # fields of a recipe that a probe ignores
 _PROBE = Format("treeproj_fast.probe", 1, dict[str, Any])
 
 type Results = dict[str, list[Row]]

@@ -42,17 +42,21 @@ class Recipe:
     pooled: int = 16
     """Examples are sorted by length within this many batches, which leaves little padding.
     With 1 a batch is a random sample, as in the authors' code."""
+    tree_loss: float = 0.0
+    """The weight of ``Projector.loss`` on each batch's sources, at half the encoder's depth."""
 
     def __post_init__(self) -> None:
         if self.objective not in OBJECTIVES:
             raise ValueError(f"objective must be seq2seq or masked, not {self.objective!r}")
         require_choice("precision", self.precision)
-        others = ("objective", "dropout", "warmup", "precision", "seed", "drop_inputs")
+        others = ("objective", "dropout", "warmup", "precision", "seed", "drop_inputs", "tree_loss")
         require_positive(**{name: v for name, v in vars(self).items() if name not in others})
         if self.width % self.heads or self.width % 2:
             raise ValueError(f"width must be even and divide among {self.heads} heads")
         if not 0 <= self.dropout < 1 or self.warmup < 0 or self.seed < 0:
             raise ValueError("dropout must be from 0 to below 1, and warmup and seed not negative")
+        if not abs(self.tree_loss) < float("inf"):
+            raise ValueError(f"tree_loss must be a finite number, not {self.tree_loss}")
 
     @property
     def name(self) -> str:

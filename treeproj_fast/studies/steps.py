@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from treeproj_fast.kernels import matmul
+from treeproj_fast.models.tokens import Tokenized
+from treeproj_fast.projection.projector import Projector
 from treeproj_fast.resuming import seed_from, seeded
 from treeproj_fast.studies.optimising import PADDING, Optimiser, learning_rate
 from treeproj_fast.studies.presets import Recipe
@@ -28,7 +30,7 @@ class Steps:
         self, model: Learner, optimiser: Optimiser, recipe: Recipe, pairs: Sequence[Pair]
     ) -> None:
         self.model, self.optimiser, self.recipe, self.pairs = model, optimiser, recipe, pairs
-        self.device = model.device
+        self.device, self._projector = model.device, Projector(model.encoder, tokenizer=None)
         rough = recipe.precision == "bf16" and matmul.bf16_pays(self.device)
         # Cached casts of the weights would go stale inside a graph.
         self.autocast = torch.autocast(
@@ -36,14 +38,22 @@ class Steps:
         )
 
     def run(self, batches: Sequence[list[int]], first: int) -> Tensor:
-        """Make the updates numbered from ``first``, and return their mean loss."""
+        """Make the updates numbered from ``first``, and return their mean loss on the task."""
         losses = []
         for step, batch in enumerate(batches, first):
             with seeded(seed_from(self.recipe.seed, step), self.device), self.autocast:
                 loss = self.model.loss([self.pairs[index] for index in batch])
-            self.optimiser.update(loss, step)
             losses.append(loss.detach())
+            if self.recipe.tree_loss:
+                loss = loss + self.recipe.tree_loss * self._tree_loss(batch)
+            self.optimiser.update(loss, step)
         return torch.stack(losses).mean()
+
+    def _tree_loss(self, batch: list[int]) -> Tensor:
+        sources = (tuple(self.pairs[index][0]) for index in batch)
+        # A word is one token, between the start and the end.
+        sentences = [Tokenized(("",) * (len(s) - 2), s, tuple(range(1, len(s)))) for s in sources]
+        return self._projector.loss(sentences)
 
 
 class ReplayedSteps(Steps):

@@ -128,7 +128,9 @@ class _Trainer:
         lengths = [len(source) + reads_targets * len(target) for source, target in self.pairs]
         endless = training_batches(lengths, recipe.batch, recipe.seed, recipe.pooled)
         batches = itertools.islice(endless, done, recipe.steps)
-        steps = (ReplayedSteps if on_gpu else Steps)(self.model, self.optimiser, recipe, self.pairs)
+        # The spans of a tree loss differ from step to step, so no graph can hold them.
+        kind = ReplayedSteps if on_gpu and not recipe.tree_loss else Steps
+        steps = kind(self.model, self.optimiser, recipe, self.pairs)
         saving: Future[Row] | None = None
         with ThreadPoolExecutor(1) as writer:
             for stretch in itertools.batched(batches, recipe.every):
