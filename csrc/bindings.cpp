@@ -15,7 +15,7 @@ namespace baseline { Backend run; }
 namespace avx2 { Backend run; }
 namespace avx512 { Backend run; }
 namespace emulated { Backend run; }
-namespace cuda { Backend run; }
+namespace cuda { Backend run; std::string obstacle(int device); }
 // clang-format on
 
 namespace {
@@ -47,10 +47,7 @@ Backend* choose_backend(const std::string& name, int device) {
 #ifdef TP_WITH_CUDA
     return cuda::run;
 #else
-    throw std::runtime_error(
-        "treeproj_fast was built without CUDA. Put nvcc on the PATH and run "
-        "`pip install --no-cache-dir --force-reinstall --no-deps .` in its checkout, "
-        "or use device='cpu'.");
+    throw std::runtime_error("treeproj_fast was built without CUDA");
 #endif
   }
 #ifdef TP_WITH_EMULATED
@@ -112,6 +109,9 @@ void define(py::module_& module) {
   module.attr("instruction_sets") = names;
   module.attr("compiler") = TP_COMPILER;
   module.attr("cuda_architectures") = TP_CUDA_ARCHITECTURES;
+#ifdef TP_WITH_CUDA
+  module.def("cuda_obstacle", cuda::obstacle, "Why our kernels cannot run on a GPU, if so.");
+#endif
   module.attr("openmp") = bool{TP_OPENMP};
 }
 

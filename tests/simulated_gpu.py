@@ -175,6 +175,7 @@ def pytest_load_initial_conftests():
             return run_backward(*args, **kwargs)
 
     torch.autograd._engine_run_backward = placed_backward
+    kernels.gpu_obstacle = lambda index: "torch sees 1 GPUs" * bool(index)
     table = kernels._native.kernels
     table.update({name: _launcher(name, run) for name, run in table.items()})
 

@@ -51,8 +51,10 @@ void start(const K& kernel, const Launch& launch) {
   const Geometry geometry = geometry_of(kernel);
   const DeviceGuard guard(launch.device);
   if (geometry.shared_bytes > 48 * 1024) {
-    check(cudaFuncSetAttribute(entry<K>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               kMaxSharedBytes));
+    int most = 0;
+    check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, launch.device));
+    require(geometry.shared_bytes <= most, "the input needs more shared memory than this GPU has");
+    check(cudaFuncSetAttribute(entry<K>, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
   }
   const auto stream = static_cast<cudaStream_t>(launch.stream);
   entry<K><<<geometry.blocks, geometry.threads, geometry.shared_bytes, stream>>>(kernel, geometry);
@@ -60,6 +62,19 @@ void start(const K& kernel, const Launch& launch) {
 }
 
 }  // namespace
+
+std::string obstacle(int device) {
+  int previous = 0;
+  cudaFuncAttributes attributes;
+  cudaError_t status = cudaGetDevice(&previous);
+  if (status == cudaSuccess) {
+    status = cudaSetDevice(device);
+    if (status == cudaSuccess) status = cudaFuncGetAttributes(&attributes, entry<Activate>);
+    cudaSetDevice(previous);
+  }
+  cudaGetLastError();
+  return status == cudaSuccess ? "" : cudaGetErrorString(status);
+}
 
 void run(int index, const void* kernel, const Launch& launch) {
   Kernels::each([&]<class K>(int candidate) {

@@ -7,7 +7,7 @@
 namespace treeproj {
 
 inline constexpr int kWarp = 32;
-// The opt-in limit of the smallest supported cards (sm_86, sm_89).
+// The opt-in limit of sm_86 and sm_89. A T4 has 64 KB, which only states over 8,160 wide exceed.
 inline constexpr Index kMaxSharedBytes = 99 * 1024;
 // Blocks stride over the items, so the grid need not grow past this.
 inline constexpr Index kMaxBlocks = 1 << 20;

@@ -55,7 +55,7 @@ def test_launches_fit_a_gpu_at_the_largest_inputs():
         assert geometry["items"] == {"attention": 96 * rows, "marginals": 1 << 21}.get(name, rows)
         assert 0 < geometry["blocks"] < 2**31
         assert geometry["threads"] % 32 == 0 and geometry["threads"] <= 1024
-        assert geometry["shared_bytes"] <= 99 * 1024
+        assert geometry["shared_bytes"] <= (99 if name == "distance" else 64) * 1024  # a T4's
 
     too_wide = dict.fromkeys(["context_free", "contextual"], virtual(1, 2 * WIDEST_MODEL))
     with pytest.raises(ValueError, match="too much GPU shared memory"):
@@ -135,7 +135,8 @@ def test_damaged_arguments_give_an_error_or_a_result_but_no_crash(monkeypatch):
     assert refused > 1500
 
 
-def test_a_gpu_that_disagrees_with_the_cpu_is_refused_each_time():
+def test_a_gpu_that_disagrees_with_the_cpu_is_refused_each_time(monkeypatch):
+    monkeypatch.setattr(kernels, "gpu_obstacle", lambda index: "")
     gpu, calls = torch.device("cuda", 7), []
 
     def faulty(device):

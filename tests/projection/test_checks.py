@@ -178,6 +178,7 @@ def test_any_failure_of_a_fast_route_means_the_next(monkeypatch):
 
 def test_the_gpu_check_reads_either_way_of_setting_tf32(monkeypatch):
     monkeypatch.setattr(agreement, "_checked", set())
+    monkeypatch.setattr(agreement.kernels, "gpu_obstacle", lambda index: "")
 
     def small_case(device):
         return [torch.tensor(1.01 if device.type == "cuda" else 1.0)]

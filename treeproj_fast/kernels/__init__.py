@@ -1,9 +1,12 @@
 """The only importer of the extension: runs a kernel on its tensors' device."""
 
+import functools
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 
 import torch  # before the extension, so that both share one OpenMP pool
 
@@ -15,6 +18,7 @@ INSTRUCTION_SETS: tuple[str, ...] = tuple(_native.instruction_sets)
 PADDING = 16
 """Floats that a kernel walking whole SIMD packs may touch past the end of a row."""
 
+_DRIVER, _HIDING = Path("/dev/nvidiactl"), "CUDA_VISIBLE_DEVICES"
 _DEFAULT_BACKEND: str = os.environ.get("TREEPROJ_BACKEND", INSTRUCTION_SETS[-1])
 _backend = ContextVar("backend", default=_DEFAULT_BACKEND)
 
@@ -49,18 +53,49 @@ def build_info() -> dict[str, str]:
 
 
 def resolve_device(device: str | torch.device | None) -> torch.device:
-    """The device asked for or, by default, the GPU when torch has one."""
+    """The device asked for or, by default, the GPU when there is one that works."""
     if device is None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
+        return torch.device(_default_device())
     try:
         resolved = torch.device(device)
     except RuntimeError:
         resolved = None
     if resolved is None or resolved.type not in ("cpu", "cuda"):
         raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {str(device)!r}")
-    if resolved.type == "cuda" and (resolved.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"device is {resolved}, but torch sees {torch.cuda.device_count()} GPUs")
+    if resolved.type == "cuda" and (obstacle := gpu_obstacle(resolved.index or 0)):
+        raise ValueError(f"cannot use {resolved}: {obstacle}")
     return resolved
+
+
+@functools.cache
+def gpu_obstacle(index: int) -> str:
+    """Why this GPU cannot be used and how to get it, or nothing."""
+    rebuild = "run `pip install --no-cache-dir --force-reinstall --no-deps .` in its checkout"
+    if torch.version.hip:
+        return "this torch is for ROCm, and treeproj_fast has kernels for NVIDIA cards only"
+    if not torch.cuda.is_available():
+        if torch.version.cuda is None:
+            return "this torch was built without CUDA; install a build that has it"
+        return f"torch sees no GPU; it needs an NVIDIA driver for CUDA {torch.version.cuda}"
+    if index >= torch.cuda.device_count():
+        return f"torch sees {torch.cuda.device_count()} GPUs"
+    if not hasattr(_native, "cuda_obstacle"):
+        return f"treeproj_fast was built without CUDA; on this machine, {rebuild}"
+    if fault := _native.cuda_obstacle(index):
+        return f"{fault}; update the driver, or with an nvcc that suits it and the card, {rebuild}"
+    try:
+        torch.ones(1, device=f"cuda:{index}").item()
+    except torch.AcceleratorError as error:
+        return f"{str(error).splitlines()[0]}; install a build of torch for this card"
+    return ""
+
+
+@functools.cache
+def _default_device() -> str:
+    has_card = torch.cuda.is_available() or (_DRIVER.exists() and _HIDING not in os.environ)
+    if has_card and (obstacle := gpu_obstacle(0)):
+        logging.getLogger(__name__).warning("using the CPU, not the GPU: %s", obstacle)
+    return "cuda" if has_card and not obstacle else "cpu"
 
 
 def working_bytes(device: torch.device, on_cpu: int) -> int:

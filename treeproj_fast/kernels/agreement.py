@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from treeproj_fast import kernels
 from treeproj_fast.kernels.matmul import is_tf32
 
 type SmallCase = Callable[[torch.device], Sequence[Tensor]]
@@ -21,6 +22,7 @@ def require_agreement(engine: str, device: torch.device, small_case: SmallCase) 
     with _LOCK:
         if (engine, device) in _checked:
             return
+        kernels.resolve_device(device)
         _checked.add((engine, device))
         try:
             _compare(engine, device, small_case)
