@@ -60,7 +60,10 @@ def test_no_flipped_bit_changes_a_header():
 def test_no_flipped_bit_changes_a_tensor(tmp_path):
     path, tied = tmp_path / "a", torch.arange(6.0).view(2, 3)
     tensors = {"a": tied, "b": tied.T, "c": torch.tensor(3)}
-    whole = formats.pack_tensors(tensors, {"note": "1"})
+    formats.write_tensors(path, tensors, {"note": "1"})
+    whole = path.read_bytes()
+    formats.write_bytes(tmp_path / "b", b"")
+    assert path.stat().st_mode == (tmp_path / "b").stat().st_mode
     torch.testing.assert_close(safetensors.torch.load(whole), tensors)
     assert formats.pack_tensors(tensors) == formats.pack_tensors(tensors)
     refused = 0
@@ -97,9 +100,7 @@ def test_a_seeded_training_resumes_to_the_same_weights(tmp_path):
             with resuming.seeded(resuming.seed_from(7, step)):
                 weight.grad = torch.randn(3)
             optimiser.step()
-        formats.write_bytes(
-            tmp_path / "a", formats.pack_tensors(resuming.optimiser_state(optimiser))
-        )
+        formats.write_tensors(tmp_path / "a", resuming.optimiser_state(optimiser))
         return weight, formats.read_tensors(tmp_path / "a")[0]
 
     before = torch.get_rng_state()

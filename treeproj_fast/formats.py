@@ -9,9 +9,11 @@ __lazy_modules__ = ["filelock", "safetensors", "safetensors.torch"]
 
 import hashlib
 import json
+import mmap
 import os
 import shutil
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -106,11 +108,35 @@ def check_seal(data: bytes, checksum: str | None, path: object) -> None:
         raise DamagedError(path, "it does not match its checksum")
 
 
-def pack_tensors(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] = {}) -> bytes:
-    """A sealed safetensors file."""
-    # Copies, because safetensors refuses tied weights.
-    copies = {name: t.detach().to("cpu", copy=True).contiguous() for name, t in tensors.items()}
-    return sealed(lambda blank: safetensors.torch.save(copies, {**metadata, CHECKSUM: blank}))
+def write_tensors(
+    path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] = {}
+) -> None:
+    """A sealed safetensors file. It is sealed on the disk, since it may be gigabytes long."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    blank = uuid.uuid4().hex
+    with atomic_file(path) as draft:
+        draft.touch()
+        mode = draft.stat().st_mode  # safetensors makes files that only their owner can read
+        try:
+            safetensors.torch.save_file(_apart(tensors), draft, {**metadata, CHECKSUM: blank})
+        except safetensors.SafetensorError as error:
+            raise OSError(None, str(error)) from None
+        draft.chmod(mode)
+        with draft.open("rb+") as file, mmap.mmap(file.fileno(), 0) as data:
+            start = data.find(blank.encode())
+            data[start : start + len(blank)] = _around(data, blank).encode()
+
+
+def pack_tensors(tensors: Mapping[str, Tensor]) -> bytes:
+    return safetensors.torch.save(_apart(tensors))
+
+
+def _apart(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors refuses tensors that share memory, as tied weights do."""
+    found = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    users = Counter(tensor.untyped_storage().data_ptr() for tensor in found.values())
+    shared = {name for name, t in found.items() if users[t.untyped_storage().data_ptr()] > 1}
+    return {name: tensor.clone() if name in shared else tensor for name, tensor in found.items()}
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -195,7 +221,7 @@ def _of_fields(fields: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(fields).encode()).hexdigest()[:32]
 
 
-def _around(data: bytes, checksum: str) -> str:
+def _around(data: bytes | mmap.mmap, checksum: str) -> str:
     start, view = data.find(checksum.encode()), memoryview(data)
     digest = hashlib.sha256(view[:start])
     digest.update(view[start + len(checksum) :])

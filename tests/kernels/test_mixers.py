@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.kernels.test_spans import close, normal, seeds, widths
 from treeproj_fast import kernels
 from treeproj_fast.models.blocks import ACTIVATIONS
-from treeproj_fast.projection.native.attention import packed
+from treeproj_fast.models.packed.attention import packed
 
 bodies = st.lists(st.integers(1, 20), min_size=1, max_size=9)
 extras = st.sets(st.sampled_from(["causal", "bias", "cap", "window", "sink", "value"]))

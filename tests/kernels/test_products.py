@@ -22,7 +22,7 @@ def test_products_on_each_route(device, monkeypatch, route, rows, depth, columns
     if device.type == "cpu":
         monkeypatch.setattr(matmul, "route", lambda device: route)
     random = normal(seed, device)
-    x, weight, bias = random(rows, depth), random(columns, depth), random(columns)
+    x, weight, bias = random(rows, depth), random(columns, depth), random(columns, 2)[:, 0]
     products = matmul.Products(device, cache=matmul.WeightCache(1 << 20))
     for factor in (weight, weight, weight.t().contiguous().t(), weight.half(), weight.bfloat16()):
         close(products(x, factor, bias), F.linear(x.double(), factor.double(), bias.double()))

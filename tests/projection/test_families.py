@@ -6,7 +6,7 @@ import torch
 import treeproj_fast as tp
 from tests.projection import any_model, catalogue, tiny
 from treeproj_fast.kernels import halves
-from treeproj_fast.projection.native.steps import Steps
+from treeproj_fast.models.packed.steps import Steps
 
 WINDOW = {"sliding_window": 5}
 SLIDING = ["sliding_attention", "full_attention"] * 2

@@ -168,7 +168,8 @@ def test_gradients_of_recurrences_and_shared_keys_match_a_finite_difference(mode
     trees = projector.parse(SENTENCES, 1)
     gradient = gradient_of(projector.loss(SENTENCES, trees, 1), model)
     small = tp.Projector(model, TOKENIZER, memory_budget=BUDGETS["blocks"])
-    assert_same_gradients(gradient_of(small.loss(SENTENCES, trees, 1), model), gradient)
+    # Two float32 runs are compared, and a recurrence amplifies the rounding of each.
+    assert_same_gradients(gradient_of(small.loss(SENTENCES, trees, 1), model), gradient, 5e-4)
     length = torch.cat([part.flatten() for part in gradient]).norm().item()
 
     @torch.no_grad()

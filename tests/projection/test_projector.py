@@ -7,11 +7,11 @@ import torch
 import treeproj_fast as tp
 from tests.projection import tiny
 from treeproj_fast import dropin
+from treeproj_fast.models.packed.workspace import Buffers
 from treeproj_fast.projection import engine
 from treeproj_fast.projection import projector as projector_module
 from treeproj_fast.projection.native import fold
 from treeproj_fast.projection.native.passes import NativePasses
-from treeproj_fast.projection.native.workspace import Buffers
 
 
 def paper(device="cpu", **options):

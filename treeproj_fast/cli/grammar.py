@@ -68,6 +68,7 @@ def parse(
         float, typer.Option(help="Drop Gaussians lighter than this share of the heaviest.")
     ] = Pruning.components,
     exact: training.Exact = False,
+    precision: training.Precision = "fp32",
     as_json: shared.Json = False,
     device: training.Device = None,
     encoding: shared.Encoding = "utf-8",
@@ -81,7 +82,7 @@ def parse(
     sentences = shared.read_input(file, encoding, format, skip_long)
 
     with shared.starting_up():
-        grammar = Grammar.load(folder, device)
+        grammar = Grammar.load(folder, device, precision)
     chosen = None if exact else pruning
     sentences = _within(grammar.word_limit(chosen), sentences, file, skip_long)
     flat = 0

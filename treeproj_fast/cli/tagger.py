@@ -61,6 +61,7 @@ def tag(
         float, typer.Option(help="Keep the tags with this HMM posterior.")
     ] = TAG_THRESHOLD,
     exact: training.Exact = False,
+    precision: training.Precision = "fp32",
     device: training.Device = None,
     encoding: shared.Encoding = "utf-8",
     format: shared.Format = None,
@@ -75,7 +76,7 @@ def tag(
         sentences = [ConlluSentence.from_words(words, line) for words, line, _ in given]
 
     with shared.starting_up():
-        tagger = Tagger.load(folder, device)
+        tagger = Tagger.load(folder, device, precision)
     for start in range(0, len(sentences), _WINDOW):
         window = sentences[start : start + _WINDOW]
         found = tagger.tag([sentence.words for sentence in window], 0.0 if exact else threshold)

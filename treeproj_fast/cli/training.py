@@ -19,6 +19,7 @@ Dev = Annotated[
 ModelFolder = Annotated[str, typer.Argument(metavar="DIR", help="A trained model's folder.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a model that is in DIR.")]
 Device = Annotated[str | None, typer.Option(help="Default: the GPU if there is one.")]
+Precision = Annotated[str, typer.Option(help="Of an encoder's matrix products: fp32 or bf16.")]
 Exact = Annotated[bool, typer.Option("--exact", help="Prune nothing.")]
 
 _SETTINGS = {
@@ -34,6 +35,9 @@ _SETTINGS = {
     "decay": "Multiplies the weight decay, or EM's smoothing.",
     "threshold": "The posterior, under the plain PCFG or HMM, that a rival must have.",
     "seed": "The same seed and thread count give the same model.",
+    "encoder": "A Hugging Face encoder, by name or folder, that reads each word in context.",
+    "freeze": "Keep the encoder as it is, and compute its states once.",
+    "precision": "Of the encoder's products in training: bf16 where the device has it, or fp32.",
 }
 
 

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from treeproj_fast.grammar import storage
 from treeproj_fast.grammar.product import Product
+from treeproj_fast.grammar.words import context
 from treeproj_fast.resuming import optimiser_state, restore_optimiser, seeded
 
 EM_STEPS_AN_EPOCH = 10
@@ -36,7 +37,7 @@ class TrainingSet(Protocol):
     def __len__(self) -> int: ...
 
     def losses(self, indices: Sequence[int]) -> Iterator[Tensor]:
-        """Each member's summed loss on these sentences."""
+        """Each member's summed loss on these sentences; with an encoder, the whole model's."""
 
     def dev_score(self) -> float | None:
         """Higher is better. None without a dev set."""
@@ -59,7 +60,9 @@ def fit(
         resumed, model.history = checkpoint.read(overwrite) if checkpoint else ({}, [])
         for part in stages[:-1]:
             _run_epochs(*part, {}, None, report)
+        model.use_precision(model.settings.precision)
         _run_epochs(*stages[-1], resumed, checkpoint, report)
+        model.use_precision("fp32")
         if checkpoint:
             storage.write(checkpoint.path.parent, *model.stored())
             checkpoint.remove()
@@ -73,12 +76,12 @@ def _run_epochs(
     report: Report | None,
 ) -> None:
     """Go on from ``model.history``, and leave the members at the best epoch."""
-    members, settings, history = nn.ModuleList(model.members), model.settings, model.history
+    members, settings, history = _parts(model), model.settings, model.history
     assert settings.epochs
     learner = (_Em if settings.kind.generative else _Adam)(model, sentences)
     best = _part(resumed, "best.")
     if resumed:
-        members.load_state_dict(_part(resumed, "now."))
+        members.load_state_dict(members.state_dict() | _part(resumed, "now."))
         if learner.optimiser:
             restore_optimiser(learner.optimiser, _part(resumed, "learner."))
         if report:
@@ -94,8 +97,11 @@ def _run_epochs(
             loss = learner.run_epoch(epoch, bar.update)
         seconds = time.process_time() - started
         members.eval()
-        score, now = sentences.dev_score(), members.state_dict()
+        fixed = {name for name, weight in members.named_parameters() if not weight.requires_grad}
+        now = {key: value for key, value in members.state_dict().items() if key not in fixed}
+        score = sentences.dev_score()
         if score is None or all(score >= (earlier["dev_score"] or 0.0) for earlier in history):
+            best.clear()  # first, since an encoder's weights are large
             best = {key: value.clone() for key, value in now.items()}
         history.append({"loss": loss, "dev_score": score, "seconds": seconds})
         if checkpoint:
@@ -107,7 +113,11 @@ def _run_epochs(
             report(f"{name}: loss {loss:.3f}{dev}, {seconds:.1f} CPU-seconds")
     if report and learner.skipped:
         report(f"skipped {learner.skipped} updates whose gradient was not finite")
-    members.load_state_dict(best)
+    members.load_state_dict(members.state_dict() | best)
+
+
+def _parts(model: Product) -> nn.Module:
+    return nn.ModuleList([*model.members, *filter(None, [model.context])])
 
 
 def _part(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
@@ -118,15 +128,17 @@ class _Adam:
     """AdamW with a warm-up and a linear fall to zero, which averages out the last updates."""
 
     def __init__(self, model: Product, sentences: TrainingSet) -> None:
-        settings, self.members, self.sentences = model.settings, model.members, sentences
+        settings, self.sentences = model.settings, sentences
+        self.members: Sequence[nn.Module] = [model] if model.context else model.members
         assert settings.epochs and settings.batch
         self.batch, self.passes, self.skipped = settings.batch, 1, 0
         self.epoch_steps = math.ceil(len(sentences) / self.batch)
         self.steps = settings.epochs * self.epoch_steps
-        rates = {**_LEXICON_RATES, **self.members[0].rates, **_OTHER_RATES}
+        rates = {**context.RATES, **_LEXICON_RATES, **model.members[0].rates, **_OTHER_RATES}
         groups: dict[str, list[nn.Parameter]] = {}
-        for name, parameter in nn.ModuleList(self.members).named_parameters():
-            groups.setdefault(next(key for key in rates if key in name), []).append(parameter)
+        for name, parameter in _parts(model).named_parameters():
+            if parameter.requires_grad:
+                groups.setdefault(next(key for key in rates if key in name), []).append(parameter)
         # The decay stands for a prior, so more data must not mean more of it.
         decay = settings.decay / max(self.epoch_steps, 200)
         self.optimiser = torch.optim.AdamW(

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import ClassVar, cast
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,8 @@ from treeproj_fast.grammar import storage
 from treeproj_fast.grammar.inference.interface import Inference
 from treeproj_fast.grammar.settings import Settings, Task
 from treeproj_fast.grammar.weights.member import Member, Potentials
+from treeproj_fast.grammar.words.context import Context
+from treeproj_fast.grammar.words.vocabulary import Tokens, Words
 from treeproj_fast.kernels.agreement import require_agreement
 
 
@@ -20,10 +22,12 @@ class Product(nn.Module, ABC):
 
     task: ClassVar[Task]
 
-    def __init__(self, members: Sequence[Member], settings: Settings) -> None:
+    def __init__(
+        self, members: Sequence[Member], settings: Settings, context: Context | None = None
+    ) -> None:
         super().__init__()
         self.members = cast("Sequence[Member]", nn.ModuleList(members))
-        self.settings = settings
+        self.context, self.settings = context, settings
         self.history: list[storage.Epoch] = []
         self.eval()
 
@@ -35,10 +39,26 @@ class Product(nn.Module, ABC):
         """Each member's weights for a batch."""
         require_agreement(f"{self.task} kernels", self.device, self.small_case)
         for member in self.members:
-            yield member.potentials(inference.tokens, inference.places, inference.tags)
+            own = member.potentials(inference.tokens, inference.places, inference.tags)
+            yield inference.weighted(own)
+
+    def in_context(self, tokens: Tokens, words: Sequence[Words]) -> Tokens:
+        """With an encoder, the tokens and what it makes of them."""
+        return self.context(tokens, self.context.encoder(words)) if self.context else tokens
 
     def losses[Found](self, inference: Inference[Found]) -> Iterator[Tensor]:
         return map(inference.loss, self.potentials(inference))
+
+    def told(self) -> dict[str, Any]:
+        """The fields that every ``storage.Description`` has."""
+        recipe = self.context and self.context.encoder.recipe()
+        return {"settings": self.settings, "history": self.history, "encoder": recipe}
+
+    def use_precision(self, precision: str) -> Self:
+        """``"bf16"`` rounds the factors of an encoder's matrix products, where that pays."""
+        if self.context:
+            self.context.encoder.bf16 = precision == "bf16"
+        return self
 
     def save(self, folder: storage.Folder) -> None:
         with storage.reserved(Path(folder)):

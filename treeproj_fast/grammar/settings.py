@@ -75,6 +75,9 @@ class Settings:
     threshold: float | None = None
     seed: int = 0
     embedding: int | None = None
+    encoder: str | None = None
+    freeze: bool = False
+    precision: str = "bf16"
 
     def __post_init__(self) -> None:
         for name in ("components", "lexical_components", "subtypes", "members"):
@@ -87,6 +90,9 @@ class Settings:
         _require("decay", self.decay, 0, 100)
         _require("threshold", self.threshold, 0, 0.5)
         _require("seed", self.seed, 0, 2**32 - 1)
+        require_precision(self.precision)
+        if self.freeze and not self.encoder:
+            raise ValueError("freeze keeps an encoder fixed, and none was named")
 
     @property
     def kind(self) -> Model:
@@ -99,6 +105,13 @@ class Settings:
         batch = min(32, max(4, round(sentences / 200)))  # about 200 updates an epoch, if efficient
         defaults = {"members": 1, "epochs": 6, "batch": batch, **_DEFAULTS[task]}
         defaults |= self.kind.parser_defaults if task == "grammar" else {}
+        if self.encoder:
+            if (
+                self.kind.generative
+                or self.kind.parser_class != Model._field_defaults["parser_class"]
+            ):
+                raise ValueError(f"{self.model} cannot take an encoder; gm-lveg-s and lvg-d can")
+            defaults |= {"members": 1, "epochs": 4 if self.freeze else 3}
         chosen = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         return replace(self, **{**chosen, **self.kind.fixed})  # type: ignore[arg-type]
 
@@ -115,6 +128,11 @@ class Pruning:
         _require("threshold", self.threshold, 0, 1)
         _require("k_best", self.k_best, 1, 100_000)
         _require("the component cutoff", self.components, 0, 1)
+
+
+def require_precision(precision: str) -> None:
+    if precision not in ("fp32", "bf16"):
+        raise ValueError(f"precision must be fp32 or bf16, not {precision!r}")
 
 
 def _require(name: str, value: float | None, low: float, high: float) -> None:

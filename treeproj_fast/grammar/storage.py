@@ -40,10 +40,11 @@ class Description(msgspec.Struct, omit_defaults=True, kw_only=True):
     weights: str = ""
     settings: Settings
     history: list[Epoch]
+    encoder: tuple[str, str, dict[str, str], tuple[int, ...]] | None = None  # a ``Recipe``
 
     @classmethod
     def format(cls) -> formats.Format[Self]:
-        return formats.Format(f"treeproj-{cls.task}", 1, cls)
+        return formats.Format(f"treeproj-{cls.task}", 2, cls)
 
 
 def reserved(folder: Path) -> AbstractContextManager[None]:
@@ -99,7 +100,10 @@ class Checkpoint:
     """An unfinished training in a ``reserved`` folder."""
 
     def __init__(self, folder: Path, settings: Settings, data: Iterable[object]) -> None:
-        digest = hashlib.sha256(json.dumps(asdict(settings)).encode())
+        # With no encoder, the fields are those of version 1, so that its checkpoints still match.
+        later = () if settings.encoder else ("encoder", "freeze", "precision")
+        fields = {name: value for name, value in asdict(settings).items() if name not in later}
+        digest = hashlib.sha256(json.dumps(fields).encode())
         for item in data:
             digest.update(ascii(item).encode())
         self.path, self._fingerprint = folder / "checkpoint.safetensors", digest.hexdigest()
@@ -129,7 +133,7 @@ class Checkpoint:
     def write(self, tensors: dict[str, Tensor], history: list[Epoch]) -> None:
         rows = [(epoch["loss"], epoch["dev_score"], epoch["seconds"]) for epoch in history]
         header = _PROGRESS.encode(_Progress(self._fingerprint, rows)).decode()
-        formats.write_bytes(self.path, formats.pack_tensors(tensors, {"header": header}))
+        formats.write_tensors(self.path, tensors, {"header": header})
 
     def remove(self) -> None:
         drafts = self.path.parent.glob(formats.DRAFTS.replace("*", "*.safetensors.*"))

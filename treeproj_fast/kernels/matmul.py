@@ -144,7 +144,7 @@ class Products:
         if isinstance(x, halves.Halves) and not x.goes_with(weight):
             x = x.whole
         x = self.factor(x, weight) if isinstance(x, Tensor) else x
-        bias = None if bias is None else bias.float()
+        bias = None if bias is None else bias.float().contiguous()  # oneDNN ignores its stride
         if isinstance(x, Tensor) and x.shape[0] <= self._few_rows and _suits_own_kernel(x, weight):
             out = x.new_empty(x.shape[0], weight.shape[0]) if out is None else out
             kernels.run(_OWN_KERNELS[weight.dtype], x=x, weight=weight, bias=bias, out=out)
@@ -172,7 +172,7 @@ class Products:
     def in_bf16(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """With ``bf16``: the result left in bfloat16, for a kernel that reads it so."""
         ready = self._prepare(weight, len(x))
-        return self._rounded(x, ready, None if bias is None else bias.bfloat16())
+        return self._rounded(x, ready, None if bias is None else bias.bfloat16().contiguous())
 
     def _rounded(self, x: Tensor, ready: Tensor, bias: Tensor | None) -> Tensor:
         return (_onednn if self._onednn else _blas)(x.bfloat16(), ready, bias)

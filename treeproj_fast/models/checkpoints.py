@@ -15,7 +15,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from treeproj_fast.formats import Format, atomic_folder, pack_tensors, read_tensors
+from treeproj_fast.formats import Format, atomic_folder, read_tensors, write_tensors
 from treeproj_fast.models.paper import PaperEncoder, causal_by_keys, encoder_depth, require_layout
 
 DESCRIPTION, WEIGHTS, TRAINER = "checkpoint.json", "weights.safetensors", "trainer.safetensors"
@@ -119,9 +119,9 @@ def save_checkpoint(
     description = _Description(heads, causal, *words, dict(extra or {}))
     with atomic_folder(folder) as draft:
         (draft / DESCRIPTION).write_bytes(_FORMAT.encode(description))
-        (draft / WEIGHTS).write_bytes(pack_tensors(state))
+        write_tensors(draft / WEIGHTS, state)
         if trainer_tensors:
-            (draft / TRAINER).write_bytes(pack_tensors(trainer_tensors))
+            write_tensors(draft / TRAINER, trainer_tensors)
     return folder
 
 

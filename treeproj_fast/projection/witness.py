@@ -57,7 +57,7 @@ class Witness:
         halves = [(body // 2, body - body // 2), (0, body // 2)] if body > 1 else []
         if anatomy.causal:  # a prefix would show nothing, but a shared table shows only in two
             halves[1:] = [(1, body - 2)] if anatomy.shares_tables and body > 2 else []
-        self._spans = [(0, body), *halves]
+        self._spans = [(0, body), *sorted(halves, key=lambda span: -span[1])]  # as routes batch
         visible = np.ones((len(self._spans) + 1, length), bool)
         for row, (first, count) in enumerate(self._spans):
             visible[row, prefix : prefix + first] = False

@@ -22,14 +22,16 @@ struct BuildForest : ForestTables<Int> {
   View<const Index, 1> offsets;     // [sentences + 1]
   View<bool, 2> tagged;             // [tokens, symbols]: set for each lexical rule in the forest
   Optional<Index, 1> edge_anchors;  // [edges]: left as it is for the lower rule of a chain
+  Optional<Int, 2> constituents;    // [productions, 3]: the first token, extent and symbol built
   TP_FIELDS_AFTER(ForestTables, steps, rules, lexical_components, trees, anchors, offsets, tagged,
-                  edge_anchors)
+                  edge_anchors, constituents)
 
   Index items() const { return extents.size(); }
   Index symbols() const { return tagged.shape[1]; }
 
   void check() const {
     require(offsets.has_shape(items() + 1) &&
+                (!constituents || constituents.has_shape(productions.size(), 3)) &&
                 (!edge_anchors || edge_anchors.has_shape(edges.size())) && lexical_components > 0 &&
                 lexical_components <= kMaxComponents,
             "the tables disagree");
@@ -243,7 +245,11 @@ struct BuildForest : ForestTables<Int> {
       return {left, name_columns(right, rule.right_column, rule.components)};
     }
 
-    void add_production(Int kind, Int rule) {
+    void add_production(Int kind, Int rule, Int symbol, const Anchor& at) {
+      if (k.constituents) {
+        Int* built = k.constituents.row(out.first_production + out.productions);
+        built[0] = out.first_token + at.start, built[1] = at.end - at.start, built[2] = symbol;
+      }
       const Int components = kind == kLexical ? k.lexical_components : k.rules[rule].components;
       k.productions[out.first_production + out.productions++] = {
           kind, rule, out.edges, 0, components, k.rules[rule].row, rows, out.production_blocks};
@@ -270,7 +276,7 @@ struct BuildForest : ForestTables<Int> {
         if (step.kind != kChain) continue;
         const Rule& upper = k.rules[step.rule];
         const Int at = out.productions, blocks = blocks_of(upper.components);
-        add_production(kInner, step.inner_rule);
+        add_production(kInner, step.inner_rule, step.right, live[i].anchor);
         add_edge(edge_of(live[i]));
         live[i].left_block = name_columns(take_blocks(blocks), upper.left_column, upper.components);
         later.push_back({k.rules[step.inner_rule].parent, start, stop, at, at, at + 1,
@@ -283,7 +289,7 @@ struct BuildForest : ForestTables<Int> {
         for (; i < end && live[i].parent == parent; ++i) {
           const Step& step = k.steps[live[i].anchor.step];
           if (i == begin || live[i - 1].anchor.step != live[i].anchor.step) {
-            add_production(step.kind, step.rule);
+            add_production(step.kind, step.rule, symbol, live[i].anchor);
           }
           if (k.edge_anchors) k.edge_anchors(out.first_edge + out.edges) = live[i].anchor.key();
           add_edge(step.kind == kChain ? Edge{live[i].left_block, 0} : edge_of(live[i]));

@@ -51,6 +51,7 @@ struct Workspace {
 struct Pass : Forest, Workspace {
   float* table_gradient;  // null when no gradient is wanted
   float* edge_scores;     // null when no posteriors are wanted
+  Index first_bias;       // in the table, of this sentence's productions
 
   TP_INLINE void score(Int edge, float posterior) const {
     edge_scores[edge] += logarithm(larger(posterior, 1e-37f));
@@ -62,7 +63,8 @@ struct ForestPass : ForestTables<const Int>, PassOutputs {
   static constexpr const char* kName = Overlap::kName;
 
   Overlap overlap;
-  TP_FIELDS_AFTER(ForestTables, overlap, static_cast<PassOutputs&>(*this))
+  bool biased;  // the table ends with a log potential for each production
+  TP_FIELDS_AFTER(ForestTables, overlap, biased, static_cast<PassOutputs&>(*this))
 
   Index items() const { return workspace.shape[0]; }
   Index scratch_bytes() const { return overlap.scratch_bytes(); }
@@ -70,6 +72,7 @@ struct ForestPass : ForestTables<const Int>, PassOutputs {
   void check() const {
     overlap.check();
     check_outputs(extents.size(), overlap.table.shape[0]);
+    require(!biased || overlap.table.shape[0] >= productions.size(), "the table lacks the biases");
     require(!edge_scores || edge_scores.has_shape(edges.size()), "edge_scores must be [edges]");
   }
 
@@ -89,7 +92,8 @@ struct ForestPass : ForestTables<const Int>, PassOutputs {
     for (Index sentence = shard; sentence < extents.size(); sentence += workspace.shape[0]) {
       const Forest forest = this->forest(sentence);
       const Pass pass{forest, Workspace(workspace.row(shard), forest.extent), gradient_of(shard),
-                      edge_scores ? edge_scores.data + forest.extent.first_edge : nullptr};
+                      edge_scores ? edge_scores.data + forest.extent.first_edge : nullptr,
+                      overlap.table.shape[0] - productions.size() + forest.extent.first_production};
       inside(team, pass);
       const Int root = pass.extent.cells ? pass.cells[pass.extent.cells - 1].first_block : 0;
       const float total = root ? pass.slots[root * kBlock] : 0.0f;
@@ -104,20 +108,49 @@ struct ForestPass : ForestTables<const Int>, PassOutputs {
   }
 
  private:
+  // A production's potential is mantissa * 2^exponent, so that no potential leaves float's range.
+  struct Bias {
+    Int exponent;
+    float mantissa;
+  };
+
+  TP_INLINE Bias bias_of(const Pass& pass, Index production) const {
+    if (!biased) return {0, 1.0f};
+    const float bits = overlap.table(pass.first_bias + production) * 1.44269504f;
+    const float whole = ::rintf(smaller(larger(bits, -1e4f), 1e4f));
+    return {Int(whole), ::exp2f(bits - whole)};
+  }
+
+  // The gradient by a log potential is its production's posterior.
+  template <class Team>
+  TP_BODY void credit_biases(Team& team, const Pass& pass, const Cell& cell) const {
+    team.each(cell.last - cell.fresh, [&](Index i) {
+      const Production& production = pass.productions[cell.fresh + i];
+      float posterior = 0.0f;
+      for (Int c = production.block * kBlock, n = 0; n < production.components; ++c, ++n) {
+        posterior += pass.values[c] * pass.values_outside[c];
+      }
+      pass.table_gradient[pass.first_bias + cell.fresh + i] = posterior;
+    });
+  }
+
   // Lists the cell's components in a common scale, whose exponent it returns.
   template <class Team>
   TP_BODY Int list_terms(Team& team, const Pass& pass, const Cell& cell, float& peak) const {
     const Production* productions = pass.productions + cell.first;
     Int exponent = INT32_MIN;
     team.each(cell.last - cell.first, [&](Index i) {
-      exponent = larger(exponent, pass.value_exponents[productions[i].block]);
+      const Int own = bias_of(pass, cell.first + i).exponent;
+      exponent = larger(exponent, pass.value_exponents[productions[i].block] + own);
     });
     exponent = team.max(exponent);
     const Int stride = overlap.row_stride(cell);
     float heaviest = 0.0f;
     team.each(cell.last - cell.first, [&](Index i) {
       const Production production = productions[i];
-      const float factor = power_of_two(pass.value_exponents[production.block] - exponent);
+      const Bias bias = bias_of(pass, cell.first + i);
+      const float factor = bias.mantissa * power_of_two(pass.value_exponents[production.block] +
+                                                        bias.exponent - exponent);
       const Int row = overlap.first_row(pass, cell, production), value = production.block * kBlock;
       Term* terms = pass.terms + (production.rows_before - productions[0].rows_before);
       for (Int c = 0; c < production.components; ++c) {
@@ -172,6 +205,7 @@ struct ForestPass : ForestTables<const Int>, PassOutputs {
       list_terms(team, pass, cell, peak);
       overlap.project_back(team, pass, cell, rows_of(pass, cell), power_of_two(-exponent_of(peak)));
       team.sync();
+      if (biased && pass.table_gradient) credit_biases(team, pass, cell);
       overlap.produce_back(team, pass, cell);
       team.sync();
     }

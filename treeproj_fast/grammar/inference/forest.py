@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from treeproj_fast import kernels
 from treeproj_fast.batching import offset_tensor, starts_of
@@ -12,6 +13,7 @@ from treeproj_fast.grammar.inference.interface import Best, Graphs, run_decoder
 from treeproj_fast.grammar.rules.ruleset import BLOCK, RuleSet
 from treeproj_fast.grammar.settings import MAX_COMPONENTS
 from treeproj_fast.grammar.weights.member import Layout, Potentials
+from treeproj_fast.grammar.words.context import span_numbers
 from treeproj_fast.grammar.words.vocabulary import Tokens
 
 
@@ -50,8 +52,13 @@ class Forests(Graphs[list[Best]]):
         self.edges, self._edge_rooms = len(tables["edges"]), rooms[2].tolist()
         self._edge_anchors = torch.full((self.edges,), -1) if name_edges else None
         tagged = torch.zeros(len(tokens.scores), len(rules.symbols), dtype=torch.bool)
+        spans = tokens.reading and tokens.reading.spans
+        nodes = (
+            None if spans is None else torch.zeros(len(tables["productions"]), 3, dtype=torch.int32)
+        )
         kernels.run(
             "build_forest",
+            constituents=nodes,
             **tables,
             edge_anchors=self._edge_anchors,
             steps=rules.step_table,
@@ -66,25 +73,44 @@ class Forests(Graphs[list[Best]]):
         self.tags, self.places = tagged[:, rules.tag_symbols].T.nonzero().T
         entries = torch.zeros_like(tagged, dtype=torch.int32)
         entries.T[tagged.T] = torch.arange(len(self.tags), dtype=torch.int32)
-        self._fields = {
+        self._fields: dict[str, Any] = {
             "entries": entries.to(device),
             **({"cutoff": cutoff} if layout.mixtures else {}),
         }
         blocks_used, widest_cell = extents[:, 9].long() + extents[:, 10], extents[:, 11]
         self._floats = int(((2 * BLOCK + 1) * blocks_used + 4 * widest_cell).max())
+        self._biases = None
+        if spans is not None and nodes is not None:
+            first, extent, symbol = nodes.long().T
+            cells = span_numbers(self.lengths, first, extent) * spans.shape[1] + symbol
+            # The root symbol is over every tree, and keeps no potential.
+            kept = (symbol != rules.root).to(device)
+            self._biases = spans.flatten().index_select(0, cells.to(device)) * kept
+
+    def weighted(self, potentials: Potentials) -> Potentials:
+        if self._biases is None:
+            return potentials
+        return potentials._replace(table=torch.cat([potentials.table, self._biases]))
 
     def workspace(self, potentials: Potentials) -> tuple[int, dict[str, Any]]:
-        return self._floats, self._fields
+        return self._floats, self._fields | {"biased": self._biases is not None}
+
+    def edge_anchors(self) -> Sequence[Tensor]:
+        """For each forest, each edge's anchor key, or -1 if it has none. Needs ``name_edges``."""
+        assert self._edge_anchors is not None
+        return self._edge_anchors.split(self._edge_rooms)
 
     def scored_anchors(self, members: Iterable[Potentials]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each forest's anchor keys, ascending, and their log posteriors. Needs ``name_edges``."""
-        assert self._edge_anchors is not None
-        scores, _ = self.posteriors(members)
-        pieces = (table.split(self._edge_rooms) for table in (self._edge_anchors, scores.cpu()))
-        return [(keys[keys >= 0].numpy(), own[keys >= 0].numpy()) for keys, own in zip(*pieces)]
+        """Each forest's anchor keys, ascending, and their log posteriors."""
+        pieces = zip(self.edge_anchors(), self.posteriors(members)[0].cpu().split(self._edge_rooms))
+        return [(keys[keys >= 0].numpy(), own[keys >= 0].numpy()) for keys, own in pieces]
 
     def decode(self, members: Iterable[Potentials]) -> list[Best]:
-        (scores, insides), columns = self.posteriors(members), self.tables["columns"]
+        return self.best(*self.posteriors(members))
+
+    def best(self, scores: Tensor, insides: list[Tensor] | None = None) -> list[Best]:
+        """The trees with the greatest sum of their edges' ``scores``."""
+        columns, insides = self.tables["columns"], insides or [scores.new_zeros(self.count)]
         return run_decoder(
             "forest_decode",
             self.lengths,

@@ -45,6 +45,10 @@ class Inference[Found](ABC):
     def decode(self, members: Iterable[Potentials]) -> Found:
         """Each sentence's analysis with the greatest product of posteriors, over all members."""
 
+    def weighted(self, potentials: Potentials) -> Potentials:
+        """A member's potentials with those of the sentences' spans, if they have any."""
+        return potentials
+
     def log_inside(self, potentials: Potentials) -> Tensor:
         """[sentences] log Z, differentiable."""
         inside = _Inside.apply(potentials.table, self, potentials)

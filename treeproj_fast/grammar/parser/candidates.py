@@ -12,6 +12,10 @@ from treeproj_fast.grammar.rules.pcfg import Pcfg
 from treeproj_fast.grammar.settings import Pruning
 from treeproj_fast.grammar.words.vocabulary import Tokens, Words
 
+TRUST = 0.4
+"""Pruning scales an encoder's scores by this, since they are surer than they are right."""
+_SUREST = 10.0
+
 type Guides = Sequence[Tensor] | None
 """For each sentence, [n, n] log weights that the PCFG adds to the trees with a span."""
 
@@ -20,13 +24,30 @@ def prune(
     pcfg: Pcfg, tokens: Tokens, pruning: Pruning | None, guides: Guides = None
 ) -> list[np.ndarray]:
     """Each sentence's anchor keys. They may hold no whole tree."""
-    threshold = pruning.threshold if pruning else 0.0
-    anchors, _ = pcfg.prune(tokens.scores, tokens.lengths, threshold, guides)
+    threshold, scores = pruning.threshold if pruning else 0.0, tokens.scores
+    if tokens.reading is not None:
+        own = _encoders_guides(tokens)
+        guides, scores = (
+            own if guides is None else list(map(torch.add, own, guides)),
+            TRUST * scores,
+        )
+    anchors, _ = pcfg.prune(scores, tokens.lengths, threshold, guides)
     if pruning and pruning.k_best:
         for at, (keys, own) in enumerate(zip(anchors, tokens.scores.split(tokens.lengths))):
             parses = kbest.k_best(pcfg.rules, keys, pcfg.log_weights(keys, own), pruning.k_best)
             anchors[at] = kbest.within_constituents(pcfg.rules, keys, parses)
     return anchors
+
+
+def _encoders_guides(tokens: Tokens) -> list[Tensor]:
+    """The log odds that a span of two words or more has any symbol."""
+    assert tokens.reading is not None and tokens.reading.spans is not None
+    odds = (TRUST * tokens.reading.spans.detach().logsumexp(1).cpu()).clamp(-_SUREST, _SUREST)
+    guides = [torch.zeros(n, n) for n in tokens.lengths]
+    for guide, own in zip(guides, odds.split([n * (n + 1) // 2 for n in tokens.lengths])):
+        guide.masked_scatter_(torch.ones_like(guide, dtype=torch.bool).triu_(), own)
+        guide.fill_diagonal_(0)
+    return guides
 
 
 def attempts(pruning: Pruning | None, guides: Guides) -> Iterator[tuple[Pruning | None, Guides]]:

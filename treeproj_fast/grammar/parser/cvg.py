@@ -152,7 +152,12 @@ class Cvg(Grammar):
     """Its members rerank the best parses of ``base``, an LVG that is trained first."""
 
     def __init__(
-        self, pcfg: Pcfg, vocabulary: Vocabulary, members: Sequence[Reranker], settings: Settings
+        self,
+        pcfg: Pcfg,
+        vocabulary: Vocabulary,
+        members: Sequence[Reranker],
+        settings: Settings,
+        context: None,
     ) -> None:
         super().__init__(pcfg, vocabulary, members, settings)
         own = replace(settings, model="lvg-g", members=1, epochs=3, decay=1.0)

@@ -21,9 +21,10 @@ from treeproj_fast.grammar.product import Product
 from treeproj_fast.grammar.rules.pcfg import Pcfg
 from treeproj_fast.grammar.rules.ruleset import Rule, RuleSet, Symbol
 from treeproj_fast.grammar.rules.treebank import Transcriber, binarise
-from treeproj_fast.grammar.settings import Pruning, Settings, Task
+from treeproj_fast.grammar.settings import Pruning, Settings, Task, require_precision
 from treeproj_fast.grammar.weights import listed
 from treeproj_fast.grammar.weights.member import Layout, Member
+from treeproj_fast.grammar.words.context import Context, new_context
 from treeproj_fast.grammar.words.vocabulary import Sentences, Tokens, Vocabulary, Words, words_of
 from treeproj_fast.resuming import seeded
 from treeproj_fast.trees import MAX_WORDS, Tree
@@ -72,19 +73,25 @@ class Grammar(Product):
         vocabulary: Vocabulary | listed.ListedLexicon,
         members: Sequence[Member],
         settings: Settings,
+        context: Context | None = None,
     ) -> None:
-        super().__init__(members, settings)
+        super().__init__(members, settings, context)
         self.rules, self.pcfg, self.transcriber = pcfg.rules, pcfg, Transcriber(pcfg.rules)
-        self.encode = vocabulary.encode
+        self._counted = vocabulary.encode
         self.vocabulary = vocabulary if isinstance(vocabulary, Vocabulary) else None
         self._plan: ChartPlan | None = None
 
     @staticmethod
-    def untrained(pcfg: Pcfg, vocabulary: Vocabulary, settings: Settings) -> "Grammar":
+    def untrained(
+        pcfg: Pcfg, vocabulary: Vocabulary, settings: Settings, encoder: Any = None
+    ) -> "Grammar":
+        """``encoder`` is the recipe of a stored one."""
         new_member = pkgutil.resolve_name(settings.kind.grammar or "")
         with seeded(settings.seed):
             members = [new_member(pcfg, vocabulary, settings) for _ in range(settings.members or 1)]
-        return pkgutil.resolve_name(settings.kind.parser_class)(pcfg, vocabulary, members, settings)
+            context = new_context(settings, vocabulary, len(pcfg.rules.symbols), encoder)
+        parser = pkgutil.resolve_name(settings.kind.parser_class)
+        return parser(pcfg, vocabulary, members, settings, context)
 
     @staticmethod
     def from_rules(rules: listed.Listing, diagonal: bool | None = None) -> "Grammar":
@@ -99,7 +106,7 @@ class Grammar(Product):
         return member.listing(gradients)
 
     def stored(self) -> tuple[storage.Description, dict[str, Tensor]]:
-        told, rules = _Description(settings=self.settings, history=self.history), self.rules
+        told, rules = _Description(**self.told()), self.rules
         if self.vocabulary is None:
             told.listing = tuple(self.to_rules())
             return told, {}
@@ -109,20 +116,31 @@ class Grammar(Product):
         return told, tensors | self.state_dict()
 
     @classmethod
-    def load(cls, folder: storage.Folder, device: str | torch.device | None = None) -> "Grammar":
+    def load(
+        cls,
+        folder: storage.Folder,
+        device: str | torch.device | None = None,
+        precision: str = "fp32",
+    ) -> "Grammar":
+        """With ``precision="bf16"`` an encoder's matrix products are rounded, where that pays."""
+
         def build(told: _Description, tensors: dict[str, Tensor]) -> Grammar:
             settings = told.settings.completed(cls.task)
             if told.listing:
                 return cls.from_rules(told.listing, settings.kind.diagonal)
             pcfg = Pcfg(RuleSet(told.symbols, told.rules, told.tags), tensors.pop("rule_weights"))
             words = Vocabulary(told.words, tensors.pop("word_counts"), len(told.tags))
-            grammar = cls.untrained(pcfg, words, settings)
+            grammar = cls.untrained(pcfg, words, settings, told.encoder)
             grammar.load_state_dict(tensors)
             grammar.history = told.history
             return grammar
 
+        require_precision(precision)
         target = kernels.resolve_device(device)
-        return storage.read(folder, _Description, build).to(target)
+        return storage.read(folder, _Description, build).use_precision(precision).to(target)
+
+    def encode(self, sentences: Sequence[Words]) -> Tokens:
+        return self.in_context(self._counted(sentences), sentences)
 
     def parse(self, sentences: Sentences, **options: Any) -> list[Tree]:
         """The trees of ``decode``, with a warning if any is a last resort."""
@@ -236,8 +254,8 @@ class Grammar(Product):
         return list(map(np.union1d, prune(self.pcfg, tokens, pruning), gold))
 
     def _chart_plan(self, pruning: Pruning | None) -> ChartPlan | None:
-        """Unpruned Gaussian mixtures fill dense charts; all else runs on forests."""
-        if pruning or not self.layout.mixtures:
+        """Unpruned mixtures with no span potentials fill dense charts; all else is forests."""
+        if pruning or self.context or not self.layout.mixtures:
             return None
         if self._plan is None or self._plan.device != self.device:
             self._plan = ChartPlan(self.rules, self.device)

@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from treeproj_fast import kernels
+from treeproj_fast.batching import starts_of
 from treeproj_fast.grammar import storage
 from treeproj_fast.grammar.fit import Report, fit
 from treeproj_fast.grammar.parser.grammar import Grammar
 from treeproj_fast.grammar.rules.pcfg import Pcfg
-from treeproj_fast.grammar.rules.ruleset import Symbol
+from treeproj_fast.grammar.rules.ruleset import Kind, Symbol, anchor_of
 from treeproj_fast.grammar.rules.treebank import binarise, is_derivable, rules_in
 from treeproj_fast.grammar.settings import Settings
+from treeproj_fast.grammar.words.context import StateCache, span_loss, span_numbers, tag_loss
 from treeproj_fast.grammar.words.vocabulary import Tokens, Vocabulary, words_of
 from treeproj_fast.trees import MAX_WORDS, Tree, evalb
 
@@ -73,6 +75,9 @@ def train_grammar(
         (own, _Treebank(own, *prepared, dev if own is grammar else None))
         for own in grammar.stages()
     ]
+    if grammar.context:
+        states = StateCache(grammar.context, sentences, settings.freeze)
+        stages = [(grammar, _TreebankInContext(grammar, *prepared, dev, states))]
     fit(stages, [*trees, "dev", *(dev or ())], out, overwrite, report)
     return grammar
 
@@ -121,3 +126,37 @@ class _Treebank:
             if found[at].nbytes <= self._room:
                 self._cache[at], self._room = found[at], self._room - found[at].nbytes
         return [found[at] for at in indices]
+
+
+class _TreebankInContext(_Treebank):
+    """The encoder does the pruning, so a sentence's rivals change as it learns."""
+
+    def __init__(
+        self,
+        grammar: Grammar,
+        tokens: list[Tokens],
+        gold: list[np.ndarray],
+        dev: Sequence[Tree] | None,
+        states: StateCache,
+    ) -> None:
+        super().__init__(grammar, tokens, gold, dev)
+        self._states = states
+
+    def losses(self, indices: Sequence[int]) -> Iterator[Tensor]:
+        grammar, (tokens, gold) = self.grammar, self._batch(indices)
+        assert grammar.context
+        tokens = grammar.context(tokens, self._states(indices))
+        losses = grammar.training_losses(tokens, gold, grammar.rivals(tokens, gold))
+        yield torch.stack(list(losses)).mean() + self._local_loss(tokens, gold)
+
+    def _local_loss(self, tokens: Tokens, gold: Sequence[np.ndarray]) -> Tensor:
+        assert tokens.reading is not None
+        rules = self.grammar.rules
+        start, end, step, _ = anchor_of(torch.from_numpy(np.concatenate(gold)))
+        first = start + torch.from_numpy(starts_of(tokens.lengths).repeat(list(map(len, gold))))
+        spans = span_numbers(tokens.lengths, first, end - start)
+        parent, kind, _, middle = rules.step_table[step, :4].long().T
+        chains, words = kind == Kind.CHAIN, kind == Kind.LEXICAL
+        nodes = torch.cat([spans, spans[chains]]), torch.cat([parent, middle[chains]])
+        tags = torch.searchsorted(rules.tag_symbols, parent[words])
+        return span_loss(tokens.reading, *nodes) + tag_loss(tokens.reading, tags)

@@ -3,7 +3,7 @@
 import pkgutil
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -14,12 +14,14 @@ from treeproj_fast.batching import filled_slices, offsets_of
 from treeproj_fast.grammar import storage
 from treeproj_fast.grammar.inference.lattice import Lattices
 from treeproj_fast.grammar.product import Product
-from treeproj_fast.grammar.settings import TAG_THRESHOLD, Settings, Task
+from treeproj_fast.grammar.settings import TAG_THRESHOLD, Settings, Task, require_precision
 from treeproj_fast.grammar.tagger.hmm import prune_tags
+from treeproj_fast.grammar.words.context import new_context
 from treeproj_fast.grammar.words.vocabulary import Sentences, Tokens, Vocabulary, words_of
 from treeproj_fast.resuming import seeded
 
 _BATCH_TOKENS = 50_000
+_CONTEXT_TOKENS = 8000
 _EXACT_BATCH_EDGES = 4_000_000
 
 
@@ -43,32 +45,44 @@ class Tagger(Product):
         vocabulary: Vocabulary,
         settings: Settings,
         column: str = "upos",
+        encoder: Any = None,
     ) -> None:
+        """``encoder`` is the recipe of a stored one."""
         new_member, count = pkgutil.resolve_name(settings.kind.tagger or ""), settings.members or 1
         with seeded(settings.seed):
             members = [new_member(transitions, vocabulary, settings) for _ in range(count)]
-        super().__init__(members, settings)
+            context = new_context(settings, vocabulary, 0, encoder)
+        super().__init__(members, settings, context)
         self.tags, self.transitions = tuple(tags), transitions
         self.vocabulary, self.column = vocabulary, column
 
     def stored(self) -> tuple[storage.Description, dict[str, Tensor]]:
         own = self.column, self.tags, self.vocabulary.words
         tensors = {"transitions": self.transitions, "word_counts": self.vocabulary.counts}
-        told = _Description(*own, settings=self.settings, history=self.history)
+        told = _Description(*own, **self.told())
         return told, tensors | self.state_dict()
 
     @classmethod
-    def load(cls, folder: storage.Folder, device: str | torch.device | None = None) -> "Tagger":
+    def load(
+        cls,
+        folder: storage.Folder,
+        device: str | torch.device | None = None,
+        precision: str = "fp32",
+    ) -> "Tagger":
+        """``precision`` is as for ``Grammar.load``."""
+
         def build(told: _Description, tensors: dict[str, Tensor]) -> Tagger:
             words = Vocabulary(told.words, tensors.pop("word_counts"), len(told.tags))
             settings = told.settings.completed(cls.task)
-            tagger = cls(told.tags, tensors.pop("transitions"), words, settings, told.column)
+            parts = told.tags, tensors.pop("transitions"), words
+            tagger = cls(*parts, settings, told.column, told.encoder)
             tagger.load_state_dict(tensors)
             tagger.history = told.history
             return tagger
 
+        require_precision(precision)
         target = kernels.resolve_device(device)
-        return storage.read(folder, _Description, build).to(target)
+        return storage.read(folder, _Description, build).use_precision(precision).to(target)
 
     @torch.no_grad()
     def tag(self, sentences: Sentences, threshold: float = TAG_THRESHOLD) -> list[list[str]]:
@@ -80,8 +94,14 @@ class Tagger(Product):
         lengths, names = [len(sentence) for sentence in words], np.array(self.tags, dtype=object)
         budget = _BATCH_TOKENS if threshold > 1e-6 else _EXACT_BATCH_EDGES // len(self.tags) ** 2
         result = []
-        for part in filled_slices(lengths, budget):
-            types, of_token = self.vocabulary.encode_types(words[part])
+        for part in filled_slices(
+            lengths, min(budget, _CONTEXT_TOKENS) if self.context else budget
+        ):
+            if self.context:
+                types = self.in_context(self.vocabulary.encode(words[part]), words[part])
+                of_token = torch.arange(len(types.scores))
+            else:  # the repeats of a word are alike
+                types, of_token = self.vocabulary.encode_types(words[part])
             kept = prune_tags(self.transitions, types.scores, of_token, lengths[part], threshold)
             lattices = Lattices(types, of_token, lengths[part], [kept], self.device)
             tags = names[lattices.decode(self.potentials(lattices))].tolist()
@@ -98,7 +118,8 @@ class Tagger(Product):
         if unknown := {tag for own in tags for tag in own} - set(numbers):
             raise ValueError(f"the tagger has no tag {min(unknown)!r}")
         gold = torch.tensor([numbers[tag] for own in tags for tag in own])
-        losses = self.lattice_losses(self.vocabulary.encode(words), gold, threshold)
+        tokens = self.in_context(self.vocabulary.encode(words), words)
+        losses = self.lattice_losses(tokens, gold, threshold)
         return torch.stack(list(losses)).mean()
 
     def lattice_losses(

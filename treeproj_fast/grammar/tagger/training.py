@@ -11,6 +11,7 @@ from treeproj_fast.grammar.fit import Report, fit
 from treeproj_fast.grammar.settings import Settings
 from treeproj_fast.grammar.tagger.hmm import count_transitions
 from treeproj_fast.grammar.tagger.tagger import Tagger
+from treeproj_fast.grammar.words.context import StateCache, tag_loss
 from treeproj_fast.grammar.words.vocabulary import Tokens, Vocabulary, Words, words_of
 
 type Tagged = tuple[Words, Sequence[str]]
@@ -49,7 +50,7 @@ def train_tagger(
     tagger = Tagger(tags, transitions, vocabulary, settings, column).to(target)
     if report:
         report(f"{len(words)} sentences, {len(tags)} tags, {len(vocabulary.words)} different words")
-    text = _TaggedText(tagger, vocabulary.encode(words, tagging), tagging, dev)
+    text = _TaggedText(tagger, words, tagging, dev)
     fit([(tagger, text)], [column, *sentences, "dev", *(dev or ())], out, overwrite, report)
     return tagger
 
@@ -67,20 +68,29 @@ class _TaggedText:
     score_name = "accuracy"
 
     def __init__(
-        self, tagger: Tagger, tokens: Tokens, tagging: list[list[int]], dev: Sequence[Tagged] | None
+        self,
+        tagger: Tagger,
+        words: list[Words],
+        tagging: list[list[int]],
+        dev: Sequence[Tagged] | None,
     ) -> None:
-        self.tagger, self.tokens, self.tagging, self.dev = tagger, tokens.split(), tagging, dev
+        self.tagger, self.tagging, self.dev = tagger, tagging, dev
+        self.tokens = tagger.vocabulary.encode(words, tagging).split()
+        self._states = tagger.context and StateCache(tagger.context, words, tagger.settings.freeze)
 
     def __len__(self) -> int:
         return len(self.tagging)
 
     def losses(self, indices: Sequence[int]) -> Iterator[Tensor]:
-        settings = self.tagger.settings
-        return self.tagger.lattice_losses(
-            Tokens.join([self.tokens[at] for at in indices]),
-            torch.tensor([tag for at in indices for tag in self.tagging[at]]),
-            None if settings.kind.generative else settings.threshold,
-        )
+        tagger, tokens = self.tagger, Tokens.join([self.tokens[at] for at in indices])
+        gold = torch.tensor([tag for at in indices for tag in self.tagging[at]])
+        threshold = None if tagger.settings.kind.generative else tagger.settings.threshold
+        if not (tagger.context and self._states):
+            return tagger.lattice_losses(tokens, gold, threshold)
+        tokens = tagger.context(tokens, self._states(indices))
+        assert tokens.reading is not None
+        losses = torch.stack(list(tagger.lattice_losses(tokens, gold, threshold)))
+        return iter([losses.mean() + tag_loss(tokens.reading, gold)])
 
     def dev_score(self) -> float | None:
         if not self.dev:

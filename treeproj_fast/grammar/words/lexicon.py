@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from treeproj_fast.grammar.settings import Settings
+from treeproj_fast.grammar.words import context
 from treeproj_fast.grammar.words.vocabulary import ENDING, WORD, Tokens, Vocabulary
 
 FEATURE_DROPOUT = 2.0
@@ -69,12 +70,19 @@ class LearnedLexicon(nn.Module):
         self.tags = vocabulary.tags
         self.encoder = WordEncoder(vocabulary, settings.embedding)
         self.output = nn.Linear(2 * settings.embedding, self.tags * outputs)
+        if settings.encoder:
+            self.from_context = nn.Linear(context.WIDTH, 2 * settings.embedding)
 
     def read(self, tokens: Tokens, places: Tensor, tags: Tensor) -> tuple[Tensor, Tensor]:
         device = self.output.weight.device
-        outputs = self.output(self.encoder(tokens)).view(len(tokens.scores) * self.tags, -1)
-        chosen = outputs.index_select(0, (places * self.tags + tags).to(device))
-        return chosen, tokens.scores[places, tags, None].to(device)
+        hidden, pairs = self.encoder(tokens), (places * self.tags + tags).to(device)
+        if tokens.reading is None:
+            counted = tokens.scores[places, tags].to(device)
+        else:
+            hidden = hidden + self.from_context(tokens.reading.vectors).relu()
+            counted = tokens.reading.scores.flatten().index_select(0, pairs)
+        outputs = self.output(hidden).view(len(tokens.scores) * self.tags, -1)
+        return outputs.index_select(0, pairs), counted[:, None]
 
 
 class MixtureLexicon(LearnedLexicon):

@@ -92,12 +92,22 @@ def _numbers(values: Iterable[int]) -> Tensor:
     return torch.from_numpy(np.fromiter(values, np.int64))
 
 
+class Reading(NamedTuple):
+    """What an encoder makes of some sentences. It is on the model's device, and differentiable."""
+
+    vectors: Tensor  # [tokens, d]
+    tags: Tensor  # [tokens, tags] log probabilities
+    scores: Tensor  # the same, as ``Tokens.scores``
+    spans: Tensor | None  # [spans, symbols] log potentials
+
+
 class Tokens(NamedTuple):
     """Sentences laid end to end."""
 
     features: Tensor  # [tokens, features]
     scores: Tensor  # [tokens, tags] log weight of the word given each tag
     lengths: list[int]
+    reading: Reading | None = None
 
     @staticmethod
     def join(parts: Sequence["Tokens"]) -> "Tokens":

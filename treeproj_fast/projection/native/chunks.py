@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from treeproj_fast.batching import Ints, ranges, starts_of
-from treeproj_fast.projection.native.workspace import Layout
+from treeproj_fast.models.packed.workspace import Layout
 from treeproj_fast.projection.plan import Group, Segments
 
 

@@ -15,9 +15,9 @@ from treeproj_fast import kernels
 from treeproj_fast.batching import Ints
 from treeproj_fast.kernels.matmul import Products
 from treeproj_fast.models.blocks import Attention, Block, FeedForward, Linear, Norm
-from treeproj_fast.projection.native.attention import attend
-from treeproj_fast.projection.native.steps import Entry, Steps, activate
-from treeproj_fast.projection.native.workspace import Layout
+from treeproj_fast.models.packed.attention import attend
+from treeproj_fast.models.packed.steps import Entry, Steps, activate
+from treeproj_fast.models.packed.workspace import Layout
 
 TILE = 32
 # The kernel's rate over that of the library's matrix product.

@@ -9,15 +9,14 @@ from torch import Tensor
 from treeproj_fast.batching import Ints, filled_slices
 from treeproj_fast.kernels.matmul import Products
 from treeproj_fast.models.anatomy import Anatomy
-from treeproj_fast.models.blocks import Own
 from treeproj_fast.models.families import describe
 from treeproj_fast.models.live import LiveModel
+from treeproj_fast.models.packed.sites import Site, read_sites
+from treeproj_fast.models.packed.steps import Entry, Steps
+from treeproj_fast.models.packed.workspace import Buffers, Workspace
 from treeproj_fast.projection.budget import Budget
 from treeproj_fast.projection.native import fold
 from treeproj_fast.projection.native.chunks import Chunk, Packing
-from treeproj_fast.projection.native.sites import Site, read_sites
-from treeproj_fast.projection.native.steps import Entry, Steps
-from treeproj_fast.projection.native.workspace import Buffers, Workspace
 from treeproj_fast.projection.plan import Group, Readout, Segments, scrambled
 
 
@@ -86,9 +85,8 @@ class NativePasses:
         self._packing = packing = Packing(group)
         self.first_row = packing.first_body
         count = self._last_block(layers) + 1
-        embedded, sites = read_sites(
-            runner.live, runner.anatomy, runner.modules[:count], runner.blocks[:count], group
-        )
+        parts = runner.live, runner.anatomy, runner.modules[:count], runner.blocks[:count]
+        embedded, sites = read_sites(*parts, group.ids, group.keep, group.lengths)
         if group.shared:
             sites = runner.after_prefix(packing, embedded, sites)
         tokens = group.upload(packing.owners), packing.positions
@@ -190,11 +188,7 @@ class NativePasses:
         if index in layers:
             yield index, state
         if index == len(self._runner.blocks) - 1 and -1 in layers:
-            for part in self._runner.head:
-                work = steps.work
-                state = (
-                    work.own_rows(part, state) if isinstance(part, Own) else work.norm(part, state)
-                )
+            state = steps.work.head(self._runner.head, state)
             yield -1, state
 
     def _hash_tokens(self, embedded: Tensor) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""What a model tells each of its blocks about a group's tokens, besides their states."""
+"""What a model tells each of its blocks about some sentences' tokens, besides their states."""
 
 import functools
 from collections.abc import Sequence
@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from treeproj_fast.batching import Ints
 from treeproj_fast.models.anatomy import Anatomy
 from treeproj_fast.models.blocks import Attention, Block
 from treeproj_fast.models.live import LiveModel
 from treeproj_fast.models.parts import NotNativeError
 from treeproj_fast.models.tracing import first_call, skim
-from treeproj_fast.projection.plan import Group
 
 
 class Site(NamedTuple):
@@ -40,18 +40,20 @@ def read_sites(
     anatomy: Anatomy,
     modules: Sequence[nn.Module],
     blocks: Sequence[Block],
-    group: Group,
+    ids: Tensor,
+    keep: Tensor,
+    lengths: Ints,
 ) -> tuple[Tensor, list[Site]]:
     """The ``[sentence, position, d]`` states that enter the first block, and each block's site."""
     attentions = [b.mixer.branch for b in blocks if isinstance(b.mixer.branch, Attention)]
-    tokens = int(group.lengths.max())
+    tokens = int(lengths.max())
     if tokens > (dense := min((a.dense_up_to for a in attentions), default=tokens)):
         raise NotNativeError(f"its attention is sparse past {dense} tokens")
     with live.running():
         if anatomy.returns_tensors and any(attention.rotary for attention in attentions):
-            calls = skim(live, modules, group.ids, group.keep)
+            calls = skim(live, modules, ids, keep)
         else:
-            calls = [first_call(live, modules[0], group.ids, group.keep)]
+            calls = [first_call(live, modules[0], ids, keep)]
         bias = None
         if attentions and attentions[0].relative_bias is not None:
             table = attentions[0].relative_bias(tokens, tokens)[0].float()
@@ -66,14 +68,14 @@ def read_sites(
         """By the keys that the last token of the longest sentence sees."""
         if mask is None or mask.dim() != 4 or mask.shape[2] != tokens:
             return 0
-        row = mask.expand(len(group), -1, -1, -1)[int(group.lengths.argmax()), 0, -1]
+        row = mask.expand(len(ids), -1, -1, -1)[int(lengths.argmax()), 0, -1]
         seen = int((row if row.dtype == torch.bool else row == 0).sum())
         return seen if seen < tokens else 0
 
     sites = []
     given = [call.arguments() for call in calls]
     for block, (args, kwargs) in zip(blocks, given * (len(blocks) // len(given))):
-        site, mixer = Site(group.causal, bias=bias), block.mixer.branch
+        site, mixer = Site(anatomy.causal, bias=bias), block.mixer.branch
         if isinstance(mixer, Attention) and "position_embeddings" in kwargs:
             tables = kwargs["position_embeddings"] if mixer.rotary else ()
             rotary = tuple(angles(table, mixer.repeats_angles) for table in tables) or None

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from treeproj_fast import kernels
 from treeproj_fast.models.blocks import Convolution, GatedConvolution
-from treeproj_fast.projection.native.sites import Site
-from treeproj_fast.projection.native.workspace import Layout, Workspace, shape_heads
+from treeproj_fast.models.packed.sites import Site
+from treeproj_fast.models.packed.workspace import Layout, Workspace, shape_heads
 
 
 class Gated(NamedTuple):

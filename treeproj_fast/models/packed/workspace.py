@@ -86,6 +86,12 @@ class Workspace:
         add_norm(norm, state, normed=normed)
         return normed
 
+    def head(self, parts: Sequence[Norm | Own], state: Tensor) -> Tensor:
+        """What follows the last block."""
+        for part in parts:
+            state = self.own_rows(part, state) if isinstance(part, Own) else self.norm(part, state)
+        return state
+
     def _apply(
         self, maps: Sequence[Map], x: Tensor, name: str, first_rows: int | None, biased: bool
     ) -> list[Tensor]:

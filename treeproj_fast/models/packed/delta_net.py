@@ -7,9 +7,9 @@ from torch import Tensor
 
 from treeproj_fast import kernels
 from treeproj_fast.models.blocks import DeltaNet, Norm
-from treeproj_fast.projection.native.convolution import convolve, history
-from treeproj_fast.projection.native.sites import Site
-from treeproj_fast.projection.native.workspace import Layout, Workspace, shape_heads
+from treeproj_fast.models.packed.convolution import convolve, history
+from treeproj_fast.models.packed.sites import Site
+from treeproj_fast.models.packed.workspace import Layout, Workspace, shape_heads
 
 # Added to the squared length of each query and key as they are scaled to length 1.
 _EPSILON = 1e-6

@@ -17,9 +17,9 @@ from treeproj_fast.models.blocks import (
     Own,
     Sublayer,
 )
-from treeproj_fast.projection.native import attention, convolution, delta_net
-from treeproj_fast.projection.native.sites import Site
-from treeproj_fast.projection.native.workspace import Layout, Workspace, add_norm, shape_heads
+from treeproj_fast.models.packed import attention, convolution, delta_net
+from treeproj_fast.models.packed.sites import Site
+from treeproj_fast.models.packed.workspace import Layout, Workspace, add_norm, shape_heads
 
 # Each has `prepare` (the work that ignores the mask), `mix`, and `remember` (a shared prefix).
 _MIXERS: dict[type, ModuleType] = {

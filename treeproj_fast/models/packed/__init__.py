@@ -1,0 +1,1 @@
+"""A model's blocks on our kernels, over rows that are packed with no padding."""
