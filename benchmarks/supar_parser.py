@@ -19,6 +19,7 @@ import torch
 from treeproj_fast.kernels.matmul import Products, WeightCache, bf16_pays
 from treeproj_fast.models.float32 import Float32Mode
 from treeproj_fast.trees import Tree, evalb
+from treeproj_fast.trees.words import escape
 
 EPOCHS, BATCH_TOKENS, RATE, HEAD_RATE, WARM_UP = 5, 500, 5e-5, 1e-3, 0.1
 _RECIPE = {"encoder": "bert", "feat": [], "build": True, "mbr": True, "update_steps": 1, "clip": 5}
@@ -52,10 +53,10 @@ class Supar:
         since it predicts none."""
         products = Products(self.device, cache=WeightCache(1 << 30))
         ways = {"bf16": self._in_bf16(), "fp32": Float32Mode(False, products)}
-        tagged = [list(zip(tree.words, tree.tags)) for tree in gold]
+        tagged = [list(zip(map(escape, tree.words), tree.tags)) for tree in gold]
         with ways.get(arithmetic, nullcontext()):
             found = self.parser.predict(tagged, buckets=16, batch_size=1000, verbose=False)
-        return [Tree.from_string(tree.pformat(10**9)) for tree in found.trees]
+        return list(map(Tree.from_nltk, found.trees))
 
     @contextmanager
     def _in_bf16(self) -> Iterator[None]:
@@ -69,6 +70,8 @@ class Supar:
         from supar.utils import Dataset
 
         parser, model, history = self.parser, self.parser.model, list[dict[str, Any]]()
+        evalb(dev[:60], self.parse(dev[:60]))  # so that a fault shows before an epoch is spent
+        parser.transform.train()
         batches = Dataset(parser.transform, str(file)).build(BATCH_TOKENS, 32, True).loader
         groups = [
             {"params": weight, "lr": RATE if name.startswith("encoder") else HEAD_RATE}

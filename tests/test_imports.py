@@ -6,7 +6,7 @@ from pathlib import Path
 PACKAGE = Path(__file__).parents[1] / "treeproj_fast"
 LEVELS = [
     {"__main__"},
-    {"cli", "dropin"},
+    {"cli", "dropin", "spacy_component"},
     {"studies"},
     {"sweep"},
     {"projection", "grammar"},

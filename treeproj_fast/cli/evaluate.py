@@ -11,10 +11,11 @@ from typing import Annotated, Any
 import typer
 
 from treeproj_fast import trees
-from treeproj_fast.cli.options import Encoding, Json, SkipLong, read_input, report_skip, starting_up
+from treeproj_fast.cli.options import Encoding, Json, SkipBad, SkipLong, report_skip, starting_up
+from treeproj_fast.cli.tagged import checked_column, read_tagged, tagging_report
 from treeproj_fast.trees.comparison import Comparison, compare
 from treeproj_fast.trees.evalb_params import get_params
-from treeproj_fast.trees.pairing import check_counts, check_files, read_parses
+from treeproj_fast.trees.pairing import check_counts, check_files, read_parses, shared_sentences
 from treeproj_fast.trees.parseval import MEASURES, Reference, get_convention
 from treeproj_fast.trees.recall import Breakdown, breakdown
 from treeproj_fast.trees.source import place
@@ -54,8 +55,20 @@ def evaluate(
         bool,
         typer.Option("--keep-all", help="With --params: delete by the gold tags, leave none out."),
     ] = False,
+    tags: Annotated[
+        bool, typer.Option("--tags", help="Score the tags of CoNLL-U files or of trees.")
+    ] = False,
+    column: Annotated[str, typer.Option(help="With --tags: upos or xpos.")] = "upos",
+    format: Annotated[
+        str | None,
+        typer.Option(help="With --tags: trees or conllu. Default: by suffix, or GOLD's."),
+    ] = None,
+    function_tags: Annotated[
+        bool, typer.Option("--function-tags", help="Labels such as NP-SBJ are compared whole.")
+    ] = False,
     seed: Annotated[int, typer.Option(help="For the intervals and the random baseline.")] = 0,
     skip_long: SkipLong = False,
+    skip_bad: SkipBad = False,
     encoding: Encoding = "utf-8",
     as_json: Json = False,
 ) -> None:
@@ -66,27 +79,54 @@ def evaluate(
         raise ValueError("--params sets the whole convention: drop the unlabelled options")
     if params is None and keep_all:
         raise ValueError("--keep-all needs --params")
-    references = read_input(gold, encoding, "trees", skip_long)
-    paths, gold_trees = [test] if against is None else [test, against], _trees(references)
-    if params is None:
+    paths = [gold, test] if against is None else [gold, test, against]
+    broken: list[str] = []
+
+    def note_broken(message: str) -> None:
+        report_skip(message)
+        broken.append(message)
+
+    on_skip, on_bad = report_skip if skip_long else None, note_broken if skip_bad else None
+
+    def read(path: str) -> list[trees.Sentence]:
+        with starting_up():
+            if tags:
+                kind = trees.file_format(path, format)
+                kind = trees.file_format(gold, format) if kind == "text" else kind
+                return read_tagged(path, encoding, kind, checked_column(column), on_skip, on_bad)
+            options: dict[str, Any] = {"on_skip": on_skip, "on_bad": on_bad}
+            return trees.read_sentences(
+                path, encoding, format="trees", function_tags=function_tags, **options
+            )
+
+    if tags and (params or convention or changes or baselines):
+        raise ValueError("--tags scores no brackets: drop the options for those")
+    files = [read(gold)]
+    if params is None or skip_bad:
+        files += map(read, paths[1:])
+        files = shared_sentences(files, len(broken)) if broken else files
+    references, gold_trees = files[0], _trees(files[0])
+    if tags:
+        record, lines, by_tag = tagging_report(files, paths, by_label, seed)
+        if by_label:
+            _add_breakdown(Breakdown(by_tag, {}), record, lines)
+    elif params is None:
         names = [convention or "t_parseval"] if convention or changes else REPORTED_CONVENTIONS
         conventions = [replace(get_convention(name), **changes) for name in names]
-        files = []
-        for path in paths:
-            found = read_input(path, encoding, "trees", skip_long)
+        for found, path in zip(files[1:], paths[1:]):
             check_files(references, found, gold, path)
             check_counts(len(references), len(found))
-            files.append(_trees(found))
         with starting_up():
+            tested = list(map(_trees, files[1:]))
             record, lines = _unlabelled_reports(
-                gold_trees, files, conventions, baselines is not False, by_label, seed
+                gold_trees, tested, conventions, baselines is not False, by_label, seed
             )
     else:
         settings, scores = get_params(params, encoding), []
-        for path in paths:
+        for at, path in enumerate(paths[1:], 1):
             with starting_up():
-                on_skip = report_skip if skip_long else None
-                found = read_parses(path, references, gold, encoding, on_skip)
+                given = path, references, gold, encoding, on_skip, function_tags
+                found = files[at] if skip_bad else read_parses(*given)
                 places = [place(path, sentence.line) for sentence in found]
                 parses = [sentence.tree for sentence in found]
                 score = trees.evalb(gold_trees, parses, settings, keep_all=keep_all, places=places)

@@ -1,24 +1,31 @@
 """``treeproj grammar``: train a constituency parser, and parse with it."""
 
-__lazy_modules__ = ["tqdm", "treeproj_fast.grammar"]
+__lazy_modules__ = ["treeproj_fast.grammar", "treeproj_fast.grammar.parser.given"]
 
+import functools
 import json
 import math
-from typing import Annotated
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 import typer
-from tqdm import tqdm
 
 from treeproj_fast.cli import options as shared
 from treeproj_fast.cli import training
-from treeproj_fast.grammar import Grammar, train_grammar
+from treeproj_fast.cli.streaming import Input
+from treeproj_fast.grammar import Analysis, Grammar, Parse, train_grammar
+from treeproj_fast.grammar.parser.given import GivenError
 from treeproj_fast.grammar.settings import Pruning, Settings
-from treeproj_fast.trees import Sentence, located
+from treeproj_fast.trees import Sentence, file_format, located
+from treeproj_fast.trees.labels import OUTER_LABELS, category
+from treeproj_fast.trees.reading import SentenceWithRows
 from treeproj_fast.trees.source import place
+from treeproj_fast.trees.spans import NO_LABEL
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Constituency parsing.")
 
-_WINDOW = 256  # sentences parsed between writes
+_LARGEST_WINDOW = 512
 
 
 @app.command()
@@ -32,11 +39,16 @@ def train(
     device: training.Device = None,
     encoding: shared.Encoding = "utf-8",
     skip_long: shared.SkipLong = False,
+    skip_bad: shared.SkipBad = False,
+    function_tags: Annotated[
+        bool, typer.Option("--function-tags", help="Learn labels such as NP-SBJ.")
+    ] = False,
 ) -> None:
     """Learn a grammar from a treebank."""
 
     def read(path: str) -> list[Sentence]:
-        if not (sentences := shared.read_input(path, encoding, "trees", skip_long)):
+        sentences = shared.read_input(path, encoding, "trees", skip_long, skip_bad, function_tags)
+        if not sentences:
             raise ValueError(f"{path} holds no tree")
         return sentences
 
@@ -68,50 +80,127 @@ def parse(
         float, typer.Option(help="Drop Gaussians lighter than this share of the heaviest.")
     ] = Pruning.components,
     exact: training.Exact = False,
+    use_tags: Annotated[bool, typer.Option("--use-tags", help="Keep the input's tags.")] = False,
+    use_brackets: Annotated[
+        bool, typer.Option("--use-brackets", help="Keep the input's brackets; X is any label.")
+    ] = False,
+    top: Annotated[int, typer.Option(metavar="K", help="With --json: this many parses.")] = 1,
     precision: training.Precision = "fp32",
     as_json: shared.Json = False,
     device: training.Device = None,
     encoding: shared.Encoding = "utf-8",
     format: shared.Format = None,
     skip_long: shared.SkipLong = False,
+    skip_bad: shared.SkipBad = False,
+    keep_lines: shared.KeepLines = False,
+    raw: shared.Raw = False,
+    language: shared.Language = None,
 ) -> None:
     """Write each sentence's tree on stdout."""
     pruning = Pruning(threshold, k_best, component_cutoff)
-    if exact and pruning != Pruning():
-        raise ValueError("--exact prunes nothing, so it takes no pruning option")
-    sentences = shared.read_input(file, encoding, format, skip_long)
+    if exact and (pruning != Pruning() or top > 1 or use_brackets):
+        raise ValueError(
+            "--exact prunes nothing, and takes no pruning option, --top or --use-brackets"
+        )
+    if top != 1 and not as_json:
+        raise ValueError("--top needs --json, since plain output has one tree a line")
+    source = Input(file, encoding, format, skip_long, skip_bad, keep_lines, raw, language)
+    kind = file_format(file, format)
+    if (use_tags and kind not in ("trees", "conllu")) or (use_brackets and kind != "trees"):
+        raise ValueError(f"{file} is read as {kind}, which has no tags or brackets; pass --format")
 
-    with shared.starting_up():
-        grammar = Grammar.load(folder, device, precision)
-    chosen = None if exact else pruning
-    sentences = _within(grammar.word_limit(chosen), sentences, file, skip_long)
-    flat = 0
-    with tqdm(total=len(sentences), unit="sentence", disable=None, leave=False) as bar:
-        for start in range(0, len(sentences), _WINDOW):
-            window = sentences[start : start + _WINDOW]
-            parses = grammar.decode([sentence.words for sentence in window], pruning=chosen)
-            with bar.external_write_mode():
-                for sentence, (tree, score, last_resort) in zip(window, parses):
-                    text = f"(ROOT {tree})"
-                    if as_json:
-                        record = {"words": tree.words, "tree": text, "line": sentence.line}
-                        record |= {"score": score if math.isfinite(score) else None}
-                        text = json.dumps(record | {"last_resort": last_resort}, ensure_ascii=False)
-                    print(text)
-                    if last_resort:
-                        flat += 1
-                        message = "the grammar has no parse; wrote a flat last-resort tree"
-                        training.report(located(file, sentence.line, message))
-                print(end="", flush=True)
-            bar.update(len(window))
-    training.report(f"{len(sentences)} sentences" + (f", {flat} without a parse" if flat else ""))
+    @functools.cache  # at the first sentence, so that a fault in the file costs no wait
+    def grammar() -> "Grammar":
+        with shared.starting_up():
+            return Grammar.load(folder, device, precision)
+
+    def whole_hyphens() -> bool:
+        return not (vocabulary := grammar().vocabulary) or vocabulary.whole_hyphens
+
+    run = _Run(source, grammar, None if exact else pruning, use_tags, use_brackets, top, as_json)
+    count = source.answer(
+        run.parse, _LARGEST_WINDOW, whole_hyphens=whole_hyphens, with_rows=True, function_tags=True
+    )
+    training.report(f"{count} sentences" + (f", {run.flat} without a parse" if run.flat else ""))
 
 
-def _within(limit: int, sentences: list[Sentence], file: str, skip_long: bool) -> list[Sentence]:
-    for words, line, _ in sentences:
-        if len(words) > limit:
-            fault = f"the sentence has {len(words)} words; with no pruning the limit is {limit}"
-            if not skip_long:
-                raise ValueError(located(file, line, fault))
-            shared.report_skip(located(file, line, fault))
-    return [sentence for sentence in sentences if len(sentence.words) <= limit]
+@dataclass
+class _Run:
+    source: Input
+    grammar: "Callable[[], Grammar]"
+    pruning: Pruning | None
+    use_tags: bool
+    use_brackets: bool
+    top: int
+    as_json: bool
+    flat: int = 0
+
+    def parse(self, window: list[Sentence]) -> list[str | None]:
+        limit = self.grammar().word_limit(self.pruning)
+        for sentence in window:
+            if (count := len(sentence.words)) > limit:
+                reason = f"the sentence has {count} words; with no pruning the limit is {limit}"
+                self.source.too_long(sentence, reason)
+        usable = [sentence for sentence in window if len(sentence.words) <= limit]
+        try:
+            found = self.grammar().analyse(
+                [sentence.words for sentence in usable],
+                self.top,
+                posteriors=self.as_json and self.pruning is not None,
+                pruning=self.pruning,
+                tags=list(map(self._tags, usable)) if self.use_tags else None,
+                brackets=list(map(self._brackets, usable)) if self.use_brackets else None,
+            )
+        except GivenError as error:
+            raise self.source.error(usable[error.index], error.reason) from None
+        lines = map(self._line, usable, found)
+        return [next(lines) if len(sentence.words) <= limit else None for sentence in window]
+
+    @functools.cached_property
+    def _labels(self) -> set[str]:
+        return {symbol.label for symbol in self.grammar().rules.symbols}
+
+    def _tags(self, sentence: Sentence) -> list[str | None]:
+        """Of CoNLL-U, from the column whose tags the grammar knows better."""
+        if not isinstance(sentence, SentenceWithRows):
+            if not (sentence.tree and sentence.tree.tags):
+                raise self.source.error(sentence, "the tree has no tags")
+            return list(sentence.tree.tags)
+        names = [name for name in ("xpos", "upos") if name in sentence.rows.columns]
+        columns = [own for own in map(sentence.rows.column, names) if set(own) != {"_"}]
+        if not columns:
+            raise self.source.error(sentence, "the sentence has no tags")
+        best = max(columns, key=lambda tags: sum(tag in self._labels for tag in tags))
+        return [None if tag == "_" else tag for tag in best]
+
+    def _brackets(self, sentence: Sentence) -> list[tuple[str | None, int, int]]:
+        assert sentence.tree
+        return [
+            (
+                None if label == NO_LABEL else label if label in self._labels else category(label),
+                i,
+                j,
+            )
+            for label, i, j in sentence.tree.brackets
+            if label not in OUTER_LABELS and (label, j - i + 1) != (NO_LABEL, len(sentence.words))
+        ]
+
+    def _line(self, sentence: Sentence, found: "Analysis") -> str:
+        best = found.parses[0]
+        if best.last_resort:
+            self.flat += 1
+            message = "the grammar has no parse; wrote a flat last-resort tree"
+            training.report(located(self.source.path, sentence.line, message))
+        if not self.as_json:
+            return str(best.tree.rooted())
+        parses = list(map(_record, found.parses))
+        record = {"words": best.tree.words} | parses[0] | self.source.place(sentence)
+        record |= {"last_resort": best.last_resort, "parses": parses}
+        if self.pruning:
+            record["brackets"] = [each for each in found.brackets if each[0] not in OUTER_LABELS]
+        return json.dumps(record, ensure_ascii=False)
+
+
+def _record(parse: "Parse") -> dict[str, Any]:
+    score = parse.score if math.isfinite(parse.score) else None
+    return {"tree": str(parse.tree.rooted()), "score": score}

@@ -10,12 +10,13 @@ from typing import Annotated
 import typer
 
 from treeproj_fast.trees import MAX_WORDS, Sentence, read_sentences
+from treeproj_fast.trees.source import Skip
 
 InputFile = Annotated[
     str,
     typer.Argument(
         metavar="FILE",
-        help="Text (a sentence a line), trees (.mrg, .trees, .ptb) or .conllu; - is stdin.",
+        help="Text (a sentence a line), trees (.mrg, .trees, .ptb, .psd) or .conllu; - is stdin.",
     ),
 ]
 Encoding = Annotated[str, typer.Option("--encoding", help="Encoding of the input files.")]
@@ -27,6 +28,12 @@ SkipLong = Annotated[
     bool,
     typer.Option("--skip-long", help=f"Skip and list sentences of over {MAX_WORDS} words."),
 ]
+SkipBad = Annotated[bool, typer.Option("--skip-bad", help="Skip and list broken trees.")]
+KeepLines = Annotated[
+    bool, typer.Option("--keep-lines", help="Write an empty line for each blank or skipped one.")
+]
+Raw = Annotated[bool, typer.Option("--raw", help="Split running text into sentences and words.")]
+Language = Annotated[str | None, typer.Option(metavar="CODE", help="For --raw. Default: en.")]
 Json = Annotated[bool, typer.Option("--json", help="Write JSON.")]
 
 
@@ -47,10 +54,26 @@ def report_skip(message: str) -> None:
     print(f"skipped {message}", file=sys.stderr)
 
 
+def skips(*wanted: bool) -> list[Skip]:
+    return [report_skip if each else None for each in wanted]
+
+
 def read_input(
-    path: str, encoding: str = "utf-8", format: str | None = None, skip_long: bool = False
+    path: str,
+    encoding: str = "utf-8",
+    format: str | None = None,
+    skip_long: bool = False,
+    skip_bad: bool = False,
+    function_tags: bool = False,
 ) -> list[Sentence]:
-    """Read a command's FILE as its ``Encoding``, ``Format`` and ``SkipLong`` options ask."""
-    on_skip = report_skip if skip_long else None
+    """Read a command's FILE as its options of these names ask."""
+    on_skip, on_bad = skips(skip_long, skip_bad)
     with starting_up():
-        return read_sentences(path, encoding, format=format, on_skip=on_skip)
+        return read_sentences(
+            path,
+            encoding,
+            format=format,
+            on_skip=on_skip,
+            on_bad=on_bad,
+            function_tags=function_tags,
+        )

@@ -58,11 +58,15 @@ def project(
     encoding: shared.Encoding = "utf-8",
     format: shared.Format = None,
     skip_long: shared.SkipLong = False,
+    skip_bad: shared.SkipBad = False,
+    keep_lines: shared.KeepLines = False,
+    raw: shared.Raw = False,
+    language: shared.Language = None,
 ) -> None:
     """Write each sentence's tree on stdout, and a summary with 95% intervals on stderr."""
     chosen = Options(distance, decoder, score, seed)
     require_choice("precision", precision)
-    source = Input(file, encoding, format, skip_long)
+    source = Input(file, encoding, format, skip_long, skip_bad, keep_lines, raw, language)
 
     @functools.cache  # at the first sentence, so that a fault in the file costs no wait
     def projectors() -> "list[Projector]":
@@ -145,7 +149,7 @@ class _Run:
     ) -> str:
         if not self._as_json:
             return str(result.tree)
-        record = result._asdict() | {"tree": str(result.tree), "line": sentence.line}
+        record = result._asdict() | {"tree": str(result.tree)} | self._source.place(sentence)
         if control:
             record["control"] = {"tree": str(control.tree), "score": control.score}
         return json.dumps(record, ensure_ascii=False)

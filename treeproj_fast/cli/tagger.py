@@ -2,21 +2,24 @@
 
 __lazy_modules__ = ["treeproj_fast.grammar"]
 
-import sys
+import functools
+import json
 from typing import Annotated
 
 import typer
 
 from treeproj_fast.cli import options as shared
 from treeproj_fast.cli import training
+from treeproj_fast.cli.streaming import Input
+from treeproj_fast.cli.tagged import checked_column, read_tagged, tags_of
 from treeproj_fast.grammar import Tagger, train_tagger
 from treeproj_fast.grammar.settings import TAG_THRESHOLD, Settings
-from treeproj_fast.trees import ConlluSentence, file_format, located, read_conllu
+from treeproj_fast.trees import ConlluSentence, Sentence
+from treeproj_fast.trees.reading import SentenceWithRows
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Part-of-speech tagging.")
 
-_COLUMNS = ("upos", "xpos")
-_WINDOW = 4096  # sentences tagged between writes
+_LARGEST_WINDOW = 4096
 
 
 @app.command()
@@ -34,12 +37,17 @@ def train(
     encoding: shared.Encoding = "utf-8",
     format: shared.Format = None,
     skip_long: shared.SkipLong = False,
+    skip_bad: shared.SkipBad = False,
 ) -> None:
     """Learn a tagger from tagged sentences."""
-    if (column := column.lower()) not in _COLUMNS:
-        raise ValueError(f"--column must be upos or xpos, not {column!r}")
-    sentences = _read_tagged(file, encoding, format, column, skip_long)
-    held_out = _read_tagged(dev, encoding, format, column, skip_long) if dev else None
+    column = checked_column(column)
+
+    def read(path: str) -> list[tuple[tuple[str, ...], tuple[str, ...]]]:
+        with shared.starting_up():
+            found = read_tagged(path, encoding, format, column, *shared.skips(skip_long, skip_bad))
+        return list(zip([sentence.words for sentence in found], tags_of(found)))
+
+    sentences, held_out = read(file), read(dev) if dev else None
     train_tagger(
         sentences,
         held_out,
@@ -62,50 +70,53 @@ def tag(
     ] = TAG_THRESHOLD,
     exact: training.Exact = False,
     precision: training.Precision = "fp32",
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Write JSON, with each tag's posterior.")
+    ] = False,
     device: training.Device = None,
     encoding: shared.Encoding = "utf-8",
     format: shared.Format = None,
     skip_long: shared.SkipLong = False,
+    skip_bad: shared.SkipBad = False,
+    keep_lines: shared.KeepLines = False,
+    raw: shared.Raw = False,
+    language: shared.Language = None,
 ) -> None:
     """Write the sentences as CoNLL-U on stdout. Of a CoNLL-U file, only the tags change."""
-    if file_format(file, format) == "conllu":
+    source = Input(file, encoding, format, skip_long, skip_bad, keep_lines, raw, language)
+    threshold = 0.0 if exact else threshold
+
+    @functools.cache  # at the first sentence, so that a fault in the file costs no wait
+    def tagger() -> "Tagger":
         with shared.starting_up():
-            sentences = read_conllu(file, encoding)
-    else:
-        given = shared.read_input(file, encoding, format, skip_long)
-        sentences = [ConlluSentence.from_words(words, line) for words, line, _ in given]
+            return Tagger.load(folder, device, precision)
 
-    with shared.starting_up():
-        tagger = Tagger.load(folder, device, precision)
-    for start in range(0, len(sentences), _WINDOW):
-        window = sentences[start : start + _WINDOW]
-        found = tagger.tag([sentence.words for sentence in window], 0.0 if exact else threshold)
-        tagged = [sentence.with_column(tagger.column, own) for sentence, own in zip(window, found)]
-        sys.stdout.write("".join(map(str, tagged)))
-        sys.stdout.flush()
-    training.report(f"{len(sentences)} sentences")
+    def rows(sentence: Sentence, tags: list[str]) -> str:
+        if isinstance(sentence, SentenceWithRows):
+            own = sentence.rows
+        else:
+            own = ConlluSentence.from_words(sentence.words if raw else tuple(sentence.words))
+        try:
+            return "\n".join(own.with_column(tagger().column, tags).lines)
+        except ValueError as error:
+            raise source.error(sentence, str(error)) from None
 
+    def work(window: list[Sentence]) -> list[str]:
+        words = [sentence.words for sentence in window]
+        if not as_json:
+            return list(map(rows, window, tagger().tag(words, threshold)))
+        return [
+            json.dumps(
+                {"words": own.words, **found._asdict(), **source.place(own)}, ensure_ascii=False
+            )
+            for own, found in zip(window, tagger().decode(words, threshold))
+        ]
 
-def _read_tagged(
-    path: str, encoding: str, format: str | None, column: str, skip_long: bool
-) -> list[tuple[tuple[str, ...], tuple[str, ...]]]:
-    kind, tagged = file_format(path, format), []
-    if kind == "text":
-        raise ValueError(f"{path} would be read as plain text, which has no tags; pass --format")
-    if kind == "trees":
-        for words, line, tree in shared.read_input(path, encoding, kind, skip_long):
-            if tree is None or tree.tags is None:
-                raise ValueError(located(path, line, "the tree has no tags"))
-            tagged.append((words, tree.tags))
-    else:
-        for sentence in read_conllu(path, encoding):
-            tags = tuple(tag.strip() for tag in sentence.column(column))
-            for row, tag in zip(sentence.word_rows, tags):
-                if tag in ("_", ""):
-                    line = sentence.line + row - sentence.word_rows[0]
-                    fault = f"the {column.upper()} column has no tag; --column chooses the column"
-                    raise ValueError(located(path, line, fault))
-            tagged.append((sentence.words, tags))
-    if not tagged:
-        raise ValueError(f"{path} holds no sentence")
-    return tagged
+    count = source.answer(
+        work,
+        _LARGEST_WINDOW,
+        whole_hyphens=lambda: tagger().vocabulary.whole_hyphens,
+        with_rows=True,
+        writes_rows=not as_json,
+    )
+    training.report(f"{count} sentences")

@@ -8,10 +8,20 @@ __lazy_modules__ = [
     "treeproj_fast.grammar.tagger.training",
 ]
 
-from treeproj_fast.grammar.parser.grammar import Grammar, Parse
+from treeproj_fast.grammar.parser.grammar import Analysis, Grammar, Parse
 from treeproj_fast.grammar.parser.training import train_grammar
 from treeproj_fast.grammar.settings import Pruning, Settings
-from treeproj_fast.grammar.tagger.tagger import Tagger
+from treeproj_fast.grammar.tagger.tagger import Tagger, Tagging
 from treeproj_fast.grammar.tagger.training import train_tagger
 
-__all__ = ["Grammar", "Parse", "Pruning", "Settings", "Tagger", "train_grammar", "train_tagger"]
+__all__ = [
+    "Analysis",
+    "Grammar",
+    "Parse",
+    "Pruning",
+    "Settings",
+    "Tagger",
+    "Tagging",
+    "train_grammar",
+    "train_tagger",
+]

@@ -20,6 +20,7 @@ from treeproj_fast.resuming import optimiser_state, restore_optimiser, seeded
 EM_STEPS_AN_EPOCH = 10
 _EM_BATCH = 2048
 _WARM_UP = 30
+_POOLED_BATCHES = 8  # sorted by length together, for an encoder, which pads them
 # Where the gold analysis has no rival, loss and gradient are rounding error. Adam would scale that
 # up to whole steps, all in one direction, until the weights overflow.
 _ROUNDING = 1e-4
@@ -33,8 +34,7 @@ class TrainingSet(Protocol):
     """Sentences, prepared for a model."""
 
     score_name: str
-
-    def __len__(self) -> int: ...
+    lengths: list[int]
 
     def losses(self, indices: Sequence[int]) -> Iterator[Tensor]:
         """Each member's summed loss on these sentences; with an encoder, the whole model's."""
@@ -88,7 +88,10 @@ def _run_epochs(
             report(f"resuming after epoch {len(history)}")
     for epoch in range(len(history), settings.epochs):
         started = time.process_time()
-        name, total = f"epoch {epoch + 1}/{settings.epochs}", len(sentences) * learner.passes
+        name, total = (
+            f"epoch {epoch + 1}/{settings.epochs}",
+            len(sentences.lengths) * learner.passes,
+        )
         bar = tqdm(
             desc=name, total=total, unit="sentence", leave=False, disable=None if report else True
         )
@@ -130,9 +133,10 @@ class _Adam:
     def __init__(self, model: Product, sentences: TrainingSet) -> None:
         settings, self.sentences = model.settings, sentences
         self.members: Sequence[nn.Module] = [model] if model.context else model.members
+        self._pads = model.context is not None
         assert settings.epochs and settings.batch
         self.batch, self.passes, self.skipped = settings.batch, 1, 0
-        self.epoch_steps = math.ceil(len(sentences) / self.batch)
+        self.epoch_steps = math.ceil(len(sentences.lengths) / self.batch)
         self.steps = settings.epochs * self.epoch_steps
         rates = {**context.RATES, **_LEXICON_RATES, **model.members[0].rates, **_OTHER_RATES}
         groups: dict[str, list[nn.Parameter]] = {}
@@ -157,8 +161,7 @@ class _Adam:
 
     def run_epoch(self, epoch: int, advance: Callable[[int], object]) -> float:
         total, count = 0.0, 0
-        batches = torch.randperm(len(self.sentences)).split(self.batch)
-        for step, indices in enumerate(batches, epoch * self.epoch_steps):
+        for step, indices in enumerate(self._batches(), epoch * self.epoch_steps):
             pace = min((step + 1) / min(_WARM_UP, self.steps / 4), 1, 1.5 * (1 - step / self.steps))
             for group in self.optimiser.param_groups:
                 group["lr"] = group["peak"] * pace
@@ -174,9 +177,18 @@ class _Adam:
             self.optimiser.step()
             self.optimiser.zero_grad()
             advance(len(indices))
-        if 2 * count < len(self.sentences) * len(self.members):
+        if 2 * count < len(self.sentences.lengths) * len(self.members):
             raise ValueError("training diverged; try a lower rate or more decay")
         return total / count
+
+    def _batches(self) -> Sequence[Tensor]:
+        lengths = torch.tensor(self.sentences.lengths)
+        order = torch.randperm(len(lengths))
+        if not self._pads:
+            return order.split(self.batch)
+        pools = order.split(_POOLED_BATCHES * self.batch)
+        batches = torch.cat([pool[lengths[pool].argsort()] for pool in pools]).split(self.batch)
+        return [batches[at] for at in torch.randperm(len(batches))]
 
 
 class _Em:
@@ -192,7 +204,7 @@ class _Em:
     def run_epoch(self, epoch: int, advance: Callable[[int], object]) -> float:
         for _ in range(self.passes):
             total, count = 0.0, 0
-            for indices in itertools.batched(range(len(self.sentences)), _EM_BATCH):
+            for indices in itertools.batched(range(len(self.sentences.lengths)), _EM_BATCH):
                 for loss in self.sentences.losses(indices):
                     (-loss).backward()
                     total, count = total + float(loss.detach()), count + len(indices)

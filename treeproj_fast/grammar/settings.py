@@ -123,10 +123,12 @@ class Pruning:
     threshold: float = 1e-4
     k_best: int | None = None
     components: float = 0.0
+    limit: int | None = 1000
 
     def __post_init__(self) -> None:
         _require("threshold", self.threshold, 0, 1)
         _require("k_best", self.k_best, 1, 100_000)
+        _require("limit", self.limit, 1, 1 << 20)
         _require("the component cutoff", self.components, 0, 1)
 
 

@@ -4,6 +4,8 @@ The weights are named by their digest and written first, so replacing ``model.js
 step that changes which model a folder holds. One writer at a time may have the folder.
 """
 
+__lazy_modules__ = ["huggingface_hub"]
+
 import hashlib
 import json
 import os
@@ -15,6 +17,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import ClassVar, Self, TypedDict
 
+import huggingface_hub
 import msgspec
 import safetensors.torch
 from torch import Tensor
@@ -23,6 +26,7 @@ from treeproj_fast import formats
 from treeproj_fast.grammar.settings import Settings, Task
 
 _WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 type Folder = str | os.PathLike[str]
 
@@ -67,6 +71,7 @@ def read[Told: Description, Model](
     folder: Folder, told: type[Told], build: Callable[[Told, dict[str, Tensor]], Model]
 ) -> Model:
     """``build(description, tensors)``, with a ValueError for whatever is wrong with the files."""
+    folder = _local(folder)
     if not (path := Path(folder, "model.json")).is_file():
         raise ValueError(f"{folder} holds no {told.task}: there is no {path.name} in it")
     description = told.format().read(path)
@@ -80,6 +85,22 @@ def read[Told: Description, Model](
         raise ValueError(f"cannot load a {told.task} from {folder}: {error}") from None
     except (LookupError, RuntimeError, safetensors.SafetensorError) as error:
         raise formats.DamagedError(path, f"it does not fit its weights ({error!r})") from None
+
+
+def _local(folder: Folder) -> Folder:
+    """A hub's copy for ``owner/name``, unless that could be a path here."""
+    if not (isinstance(folder, str) and _HUB_NAME.fullmatch(folder)) or Path(folder).exists():
+        return folder
+    if Path(folder).parent.is_dir():
+        raise ValueError(f"there is no folder {folder}")
+    try:
+        files = ["model.json", "weights-*.safetensors"]
+        return huggingface_hub.snapshot_download(folder, allow_patterns=files)
+    except OSError as error:
+        cause = str(error).strip().splitlines()[0]
+        raise ValueError(
+            f"{folder} is no folder here, nor could the hub give it: {cause}"
+        ) from None
 
 
 def _name_of(data: bytes) -> str:

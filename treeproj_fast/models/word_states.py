@@ -18,7 +18,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
-from treeproj_fast.batching import Ints, filled_slices, ranges, starts_of
+from treeproj_fast.batching import Ints, padded_slices, ranges, starts_of
 from treeproj_fast.kernels.matmul import Products, WeightCache, bf16_pays, is_tf32
 from treeproj_fast.models.examining import examine
 from treeproj_fast.models.float32 import Float32Mode
@@ -32,7 +32,7 @@ from treeproj_fast.trees import MAX_WORDS, plain_words
 
 # The blocks that are read, as shares of the depth. Syntax is clearest there, and the rest go.
 _DEPTHS = (2 / 6, 3 / 6, 4 / 6, 5 / 6)
-_ROWS = {"cpu": 1536, "cuda": 32768}
+_ROWS = {"cpu": 2048, "cuda": 32768}
 _PACKED_WEIGHT_BYTES = 512 << 20
 
 type Pass = Callable[[Tensor, Tensor, Ints], Iterable[Tensor]]
@@ -98,10 +98,13 @@ class WordStates(nn.Module):
             live = LiveModel(self.pretrained)
         windows, rows, counts = self._windows(sentences, live.max_tokens)
         lengths, run, parts = np.array(list(map(len, windows))), self._pass(live), []
-        for part in filled_slices(lengths, _ROWS[live.device.type]):
-            found = run(*_padded(windows[part], live.device), lengths[part])
+        order = np.argsort(-lengths, kind="stable")
+        for part in padded_slices(lengths[order], lambda _: _ROWS[live.device.type], _alike):
+            own = order[part]
+            found = run(*_padded([windows[at] for at in own], live.device), lengths[own])
             normal = (F.layer_norm(each, each.shape[1:]) for each in found)
             parts.append(functools.reduce(torch.add, normal))
+        rows = np.argsort(ranges(starts_of(lengths)[order], lengths[order]))[rows]
         index, starts = (torch.from_numpy(a).to(live.device) for a in (rows, starts_of(counts)))
         return F.embedding_bag(index, torch.cat(parts), starts, mode="mean") / len(self._depths)
 
@@ -156,7 +159,7 @@ class WordStates(nn.Module):
         self, products: Products, ids: Tensor, keep: Tensor, lengths: Ints
     ) -> list[Tensor]:
         rows = torch.from_numpy(ranges(np.arange(len(ids)) * ids.shape[1], lengths)).to(ids.device)
-        with Float32Mode(False, _Unpadded(products, rows, ids.numel())):
+        with Float32Mode(False, products):
             found = self.pretrained(ids, attention_mask=keep.long(), output_hidden_states=True)
         states = [*(found.hidden_states[depth] for depth in self._depths[:-1]), found[0]]
         return [each.flatten(0, 1).index_select(0, rows) for each in states]
@@ -176,20 +179,10 @@ class WordStates(nn.Module):
         return bool((found - expected).norm() <= slack * expected.norm())
 
 
-class _Unpadded(Products):
-    """Leaves the padding of a batch out of each product: it would be a third of the work."""
-
-    def __init__(self, products: Products, rows: Tensor, padded: int) -> None:
-        super().__init__(products.device)
-        self._products, self._kept, self._padded = products, rows, padded
-
-    def __call__(
-        self, x: Any, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None
-    ) -> Tensor:
-        if len(x) != self._padded or len(self._kept) == self._padded:
-            return self._products(x, weight, bias)
-        found = self._products(x.index_select(0, self._kept), weight, bias)
-        return found.new_zeros(self._padded, found.shape[1]).index_copy_(0, self._kept, found)
+def _alike(lengths: Ints) -> int:
+    """How many of these to pad to the first: as many as keep the padding under a third."""
+    padding = np.cumsum(lengths[0] - lengths)
+    return int(np.flatnonzero(padding <= 256 + np.cumsum(lengths) // 2)[-1]) + 1
 
 
 def _built(config: Any) -> Any:

@@ -68,6 +68,7 @@ class SweepConfig:
     control: _Flag = False
     encoding: _Text = "utf-8"
     format: _MaybeText = None
+    skip_bad: _Flag = False
     device: _MaybeText = None
     memory_budget: _Count = None
     shard_size: Annotated[int, msgspec.Meta(ge=1), "a whole number of at least 1"] = 2000

@@ -6,6 +6,7 @@ Blocks hold sentences of like length and like beginnings, which the engine runs 
 import functools
 import itertools
 import random
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -128,12 +129,19 @@ def _open(config: SweepConfig, name: str, cache: Path) -> tuple[Corpus, pa.Table
 
 
 def _sampled(config: SweepConfig, path: Path) -> Iterator[tuple[int, Sentence]]:
-    read = functools.partial(iter_sentences, path, config.encoding, config.format)
+    on_bad = functools.partial(_tell_skipped, set()) if config.skip_bad else None
+    read = functools.partial(iter_sentences, path, config.encoding, config.format, on_bad)
     if config.sample is None:
         return enumerate(read())
     count = sum(1 for _ in read())
     chosen = set(random.Random(config.seed).sample(range(count), min(config.sample, count)))
     return (pair for pair in enumerate(read()) if pair[0] in chosen)
+
+
+def _tell_skipped(told: set[str], message: str) -> None:
+    if message not in told:  # a sample is read twice
+        told.add(message)
+        warnings.warn(f"skipped {message}", stacklevel=2)
 
 
 def _row(index: int, sentence: Sentence, *rngs: random.Random) -> dict[str, Any]:

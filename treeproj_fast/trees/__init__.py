@@ -17,6 +17,7 @@ from treeproj_fast.trees.parseval import (
     bracket_score,
     bracket_terms,
 )
+from treeproj_fast.trees.raw import split_text
 from treeproj_fast.trees.reading import (
     MAX_DEPTH,
     MAX_WORDS,
@@ -70,5 +71,6 @@ __all__ = [
     "read_lines",
     "read_sentences",
     "read_trees",
+    "split_text",
     "within_limits",
 ]

@@ -1,115 +1,110 @@
-"""Reading Penn Treebank brackets."""
+"""Reading Penn Treebank brackets, and the styles that other treebanks have made of them."""
 
+import itertools
+import os
 import re
-from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator
 
-from treeproj_fast.trees.source import Source, located
+from treeproj_fast.trees.blocks import Block, Blocks
+from treeproj_fast.trees.labels import (
+    OUTER_LABELS,
+    category,
+    is_punctuation,
+    plain_tag,
+    without_indices,
+)
+from treeproj_fast.trees.leaves import SAMPLE, Leaves, is_doubtful
+from treeproj_fast.trees.nodes import Nodes, read_nodes
+from treeproj_fast.trees.source import Skip, Source, located, raise_or_skip
 from treeproj_fast.trees.spans import NO_LABEL, Bracket
-from treeproj_fast.trees.words import unescape
 
 type Parts = tuple[tuple[str, ...], tuple[Bracket, ...], tuple[str, ...] | None]
 """A tree's words, brackets and tags."""
 
-OUTER_LABELS = ("", "ROOT", "TOP")
-_EMPTY_ELEMENT = "-NONE-"
-_COMMENT_MARKS = ("#", "*x*")
-_CATEGORY = re.compile(r"-.*|.[^-=]*|")
-_TYPOGRAPHIC_SPACE = re.compile(r"[^\S \t]")
-_PRETERMINAL = re.compile(rf"(\((?!{NO_LABEL}\s)[^\s()]+[ \t]+)([^ \t()]+)(?=[ \t]*\))")
+_HISTORICAL = re.compile(r"\s*\(\s*\(\s*((ID|CODE|META\w*)\s|.*\(ID\s+[^\s()]+\s*\)\s*\)\s*$)")
 
 
-@lru_cache(maxsize=4096)
-def _category(label: str) -> str:
-    """``NP`` for ``NP-SBJ-1`` or ``NP=2``; labels such as ``-LRB-`` stay whole."""
-    return _CATEGORY.findall(label)[0]
-
-
-def _is_header(line: str) -> bool:
-    """Prose may hold parentheses, but not those of a tree that has lost its start."""
-    return not line.startswith("(") and "))" not in line and line.count("(") == line.count(")")
-
-
-def parse_tree(text: str) -> Parts:
+def parse_tree(text: str, function_tags: bool = False) -> Parts:
     """The one tree in ``text``."""
-    trees = [tree for _, tree in parse_trees(text.split("\n"), "tree text")]
+    found = parse_trees(text.split("\n"), "tree text", function_tags=function_tags)
+    trees = [tree for _, tree in found if tree]
     if len(trees) != 1:
         raise ValueError(f"expected one bracketed tree, found {len(trees)}")
     return trees[0]
 
 
-def parse_trees(lines: Iterable[str], path: Source) -> Iterator[tuple[int, Parts]]:
-    """Each tree, with the line on which it starts."""
-    words: list[str] = []
-    labels: list[str] = []  # of the tree's nodes in pre-order, as are starts and ends
-    starts: list[int] = []
-    ends: list[int] = []
-    parents: list[int] = []  # the node directly above each word
-    open_nodes: list[int] = []
-    first_line = header_line = 0
-    for number, line in enumerate(lines, 1):
-        if not open_nodes:
-            line = line.strip()
-            if not line or line.startswith(_COMMENT_MARKS):
-                continue
-            if not first_line and _is_header(line):
-                header_line = header_line or number
-                continue
-        if not line.isascii() and _TYPOGRAPHIC_SPACE.search(line):
-            # A tagged word may hold a thin or no-break space, as some in CRAFT do.
-            line = _PRETERMINAL.sub(lambda match: match[1] + "_".join(match[2].split()), line)
-        for token in line.replace("(", " (").replace(")", " ) ").split():
-            if token[0] == "(":
-                if not open_nodes:
-                    first_line = number
-                open_nodes.append(len(labels))
-                labels.append(token[1:])
-                starts.append(len(words))
-                ends.append(-1)
-            elif not open_nodes:
-                fault = "one ')' too many" if token == ")" else f"{token!r} is outside any tree"
-                raise ValueError(located(path, number, fault))
-            elif token == ")":
-                node = open_nodes.pop()
-                ends[node] = len(words) - 1
-                childless = starts[node] > ends[node] and node == len(labels) - 1
-                if childless and labels[node] != _EMPTY_ELEMENT:
-                    fault = f"({labels[node]}) is empty; as words, brackets are -LRB- and -RRB-"
-                    raise ValueError(located(path, number, fault))
-                if not open_nodes:
-                    try:
-                        tree = _assemble(words, parents, labels, starts, ends)
-                    except ValueError as error:
-                        raise ValueError(located(path, first_line, str(error))) from None
-                    yield first_line, tree
-                    words, parents, labels, starts, ends = [], [], [], [], []
-            else:
-                node = open_nodes[-1]
-                if not labels[node] and node == len(labels) - 1:
-                    labels[node] = token  # "( NP", with a space
-                elif labels[node] != _EMPTY_ELEMENT:
-                    words.append(unescape(token))
-                    parents.append(node)
-    if open_nodes:
-        raise ValueError(located(path, first_line, "the tree that starts here lacks a ')'"))
-    if header_line and not first_line:
-        raise ValueError(located(path, header_line, "expected a bracketed tree, found only text"))
+def parse_trees(
+    lines: Iterable[str], path: Source, on_bad: Skip = None, function_tags: bool = False
+) -> Iterator[tuple[int, Parts | None]]:
+    """Each tree, with the line on which it starts.
+
+    None stands for a broken tree that ``on_bad`` was told of, or a blank line among one-line trees.
+    """
+    leaves, seen = None, list[Nodes]()
+    found, waits = _written_trees(lines, path, on_bad), os.fspath(path) == "-"
+    while entry := next(found, None):
+        line, tree = entry
+        if tree and not leaves and (not waits or is_doubtful(tree)):
+            ahead = list(itertools.islice(found, SAMPLE - len(seen)))
+            leaves = Leaves([*seen, tree, *(tree for _, tree in ahead if tree)])
+            found = itertools.chain(ahead, found)
+        elif tree and not leaves:
+            seen.append(tree)
+            leaves = Leaves(seen) if len(seen) == SAMPLE else None
+        parts = None
+        try:
+            if tree:
+                read = leaves.read(tree) if leaves else (tree, tree.is_tagged())
+                parts = _assemble(*read, without_indices if function_tags else category)
+        except ValueError as error:
+            raise_or_skip(located(path, line, str(error)), on_bad)
+        yield line, parts
 
 
-def _assemble(
-    words: list[str], parents: list[int], labels: list[str], starts: list[int], ends: list[int]
-) -> Parts:
+def _written_trees(
+    lines: Iterable[str], path: Source, on_bad: Skip
+) -> Iterator[tuple[int, Nodes | None]]:
+    historical = os.fspath(path).lower().removesuffix(".gz").endswith(".psd")
+    blocks, one_a_line = Blocks(lines, path, wary=on_bad is not None), True
+    for block in blocks:
+        if not block.lines:
+            yield from [(block.first, None)] * one_a_line
+            continue
+        historical = historical or _looks_historical(block)
+        try:
+            trees = list(read_nodes(block, path, historical))
+        except ValueError as error:
+            raise_or_skip(str(error), on_bad)
+            blocks.resume_after_start(block)
+            yield block.first, None
+            continue
+        one_a_line &= len(block.lines) == 1
+        yield from [(tree.line, tree) for tree in trees if tree.words or not historical]
+
+
+def _looks_historical(block: Block) -> bool:
+    text = " ".join(block.lines)
+    return ("ID" in text or "CODE" in text) and bool(_HISTORICAL.match(text))
+
+
+def _assemble(tree: Nodes, tagged: bool, cleaned: Callable[[str], str]) -> Parts:
+    words, parents, labels, last = tree.words, tree.parents, tree.labels, len(tree.words) - 1
     if not words:
         raise ValueError("the tree has no words")
-    last = len(words) - 1
-    # A tree is tagged when each word has a node to itself.
-    tagged = all(starts[node] == ends[node] for node in parents)
     preterminals = set(parents) if tagged else ()
     nodes = [
         (label, start, end)
-        for node, (label, start, end) in enumerate(zip(labels, starts, ends))
+        for node, (label, start, end) in enumerate(zip(labels, tree.starts, tree.ends))
         if start <= end and node not in preterminals
     ]
+    tag_of = without_indices if tree.historical else plain_tag
+    tags = tuple([tag_of(labels[node]) for node in parents]) if tagged else None
+    if tags and len(nodes) > 1 and nodes[0][0] == "VROOT":  # TIGER hangs punctuation on the root
+        label, start, end = nodes[1]
+        if all(
+            is_punctuation(words[at], tags[at]) for at in (*range(start), *range(end + 1, last + 1))
+        ):
+            nodes[1] = label, 0, last
     outer = 0
     while outer < len(nodes) and nodes[outer][0] in OUTER_LABELS:
         below = nodes[outer + 1][1:] if outer + 1 < len(nodes) else (0, 0) if tagged else None
@@ -118,10 +113,9 @@ def _assemble(
             nodes[outer] = (nodes[outer][0] or "ROOT", 0, last)
             break
         outer += 1
-    brackets: list[Bracket] = [(_category(label), i, j) for label, i, j in nodes[outer:]]
+    brackets: list[Bracket] = [(cleaned(label), i, j) for label, i, j in nodes[outer:]]
     if not all(labels[node] for node in parents) or not all(label for label, _, _ in brackets):
         raise ValueError("a bracket has no label; write (X (X the cat) sat), not ((the cat) sat)")
     if not brackets and labels[parents[0]] == NO_LABEL:
         return tuple(words), ((NO_LABEL, 0, last),), None
-    tags = tuple([labels[node] for node in parents]) if tagged else None
     return tuple(words), tuple(brackets), tags

@@ -20,6 +20,7 @@ class EvalbParams:
     delete_labels_for_length: tuple[str, ...] = ()
     equal_labels: Pairs = ()
     equal_words: Pairs = ()
+    quote_labels: tuple[str, ...] = ()
 
 
 COLLINS = EvalbParams(
@@ -32,6 +33,7 @@ COLLINS = EvalbParams(
 
 _NUMBERS = {"LABELED": "labelled", "CUTOFF_LEN": "cutoff", "MAX_ERROR": "max_errors"}
 _LABELS = {"DELETE_LABEL": "delete_labels", "DELETE_LABEL_FOR_LENGTH": "delete_labels_for_length"}
+_LABELS |= {"QUOTE_LABEL": "quote_labels"}
 _PAIRS = {"EQ_LABEL": "equal_labels", "EQ_WORD": "equal_words"}
 
 

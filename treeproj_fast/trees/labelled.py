@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import compress
 from typing import Literal
 
-from treeproj_fast.trees.bracketed import OUTER_LABELS
 from treeproj_fast.trees.evalb_params import EvalbParams, Pairs, get_params
+from treeproj_fast.trees.labels import OUTER_LABELS
 from treeproj_fast.trees.pairing import check_counts, word_difference
 from treeproj_fast.trees.parseval import NO_COUNTS, Counts, percent
 from treeproj_fast.trees.source import Source
@@ -175,6 +175,8 @@ class _Scorer:
             test_kept = self._kept(test)
             if not any(test_kept) and not difference:
                 return SentenceScore(length, "skipped", "all its words are deleted"), False
+            if sum(gold_kept) != sum(test_kept) and not difference:
+                self._restore_quotes(gold, test, gold_kept, test_kept)
             gold_words = list(compress(gold.words, gold_kept))
             test_words = list(compress(test.words, test_kept))
             if word_difference(gold_words, test_words, self.same_word):
@@ -198,6 +200,14 @@ class _Scorer:
             recalled=tuple(recalled),
         )
         return row, False
+
+    def _restore_quotes(
+        self, gold: Tree, test: Tree, gold_kept: list[bool], test_kept: list[bool]
+    ) -> None:
+        """A quote that only one of the trees deletes is kept, if both give it a QUOTE_LABEL."""
+        for at, (word, *tags) in enumerate(zip(gold.words, gold.tags or (), test.tags or ())):
+            if word in ("'", '"', "/") and all(tag in self.params.quote_labels for tag in tags):
+                gold_kept[at] = test_kept[at] = gold_kept[at] or test_kept[at]
 
     def _kept(self, tree: Tree) -> list[bool]:
         return [tag not in self.deleted for tag in tree.tags or [None] * len(tree)]

@@ -1,12 +1,13 @@
 """Pairing gold and test trees, and making sure that they are of the same sentences."""
 
+import difflib
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
 
-from treeproj_fast.trees.reading import Sentence, tree_sentences, within_limits
-from treeproj_fast.trees.source import Source, located, place, read_lines, source_name
+from treeproj_fast.trees.reading import Sentence, sentences_in, within_limits
+from treeproj_fast.trees.source import Skip, Source, located, place, read_lines, source_name
 from treeproj_fast.trees.spans import Bracket
 from treeproj_fast.trees.tree import Tree
 from treeproj_fast.trees.words import escape, plain_words
@@ -65,12 +66,24 @@ def check_files(
             raise ValueError(located(path, longer[shared].line, message))
 
 
+def shared_sentences(files: Sequence[Sequence[Sentence]], skipped: int) -> list[list[Sentence]]:
+    """Each file less the counterparts of the ``skipped`` sentences, if only those differ."""
+    kept = [list(files[0])]
+    for file in files[1:]:
+        ours, theirs = ([tuple(plain_words(each.words)) for each in own] for own in (kept[0], file))
+        runs = difflib.SequenceMatcher(None, ours, theirs, autojunk=False).get_matching_blocks()
+        kept = [[each for a, _, size in runs for each in own[a : a + size]] for own in kept]
+        kept.append([each for _, b, size in runs for each in file[b : b + size]])
+    return kept if max(map(len, files)) - len(kept[0]) <= skipped else list(map(list, files))
+
+
 def read_parses(
     path: Source,
     gold: Sequence[Sentence],
     gold_path: Source,
     encoding: str = "utf-8",
-    on_skip: Callable[[str], object] | None = None,
+    on_skip: Skip = None,
+    function_tags: bool = False,
 ) -> list[Sentence]:
     """A parser's output, one entry for each gold sentence. Words are not compared here.
 
@@ -79,9 +92,8 @@ def read_parses(
     lines = read_lines(path, encoding)
     failed = {number for number, line in enumerate(lines, 1) if _NO_PARSE.fullmatch(line)}
     kept_lines = ("" if number in failed else line for number, line in enumerate(lines, 1))
-    found = [
-        each for each in tree_sentences(kept_lines, path) if within_limits(each, path, on_skip)
-    ]
+    read = sentences_in(kept_lines, path, "trees", function_tags=function_tags)
+    found = [each for each in read if each.words and within_limits(each, path, on_skip)]
     found = sorted([*found, *(Sentence((), line) for line in failed)], key=attrgetter("line"))
     if len(found) == len(gold):
         return found

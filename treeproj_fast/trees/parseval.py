@@ -3,7 +3,6 @@
 __lazy_modules__ = ["numpy", "numpy.typing"]
 
 import random
-import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -13,14 +12,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from treeproj_fast.trees.baselines import BASELINES, baseline_spans
+from treeproj_fast.trees.labels import is_all_punctuation, is_punctuation
 from treeproj_fast.trees.pairing import check_counts, check_trees
 from treeproj_fast.trees.spans import NO_LABEL, Bracket, Span, kept_brackets
 from treeproj_fast.trees.statistics import Terms
 from treeproj_fast.trees.tree import Tree
-from treeproj_fast.trees.words import plain_words
 
 MEASURES = ("precision", "recall", "f1")
-_PUNCTUATION_TAGS = frozenset([",", ".", ":", "``", "''", "-LRB-", "-RRB-", "PUNCT"])
 
 
 @dataclass(frozen=True)
@@ -214,8 +212,5 @@ def baseline_scores(
 
 def _not_punctuation(tree: Tree) -> list[bool]:
     if tree.tags and set(tree.tags) != {NO_LABEL}:
-        return [tag not in _PUNCTUATION_TAGS for tag in tree.tags]
-    return [
-        not all(c == "`" or unicodedata.category(c).startswith("P") for c in word)
-        for word in plain_words(tree.words)
-    ]
+        return [not is_punctuation(word, tag) for word, tag in zip(tree.words, tree.tags)]
+    return [not is_all_punctuation(word) for word in tree.words]

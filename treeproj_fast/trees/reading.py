@@ -1,21 +1,23 @@
 """Sentences and trees from files, within the limits on length and depth."""
 
-import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 from typing import NamedTuple
 
 from treeproj_fast.trees.bracketed import parse_trees
-from treeproj_fast.trees.conllu import parse_conllu
-from treeproj_fast.trees.source import Source, iter_lines, located
-from treeproj_fast.trees.text import Text, looks_unsegmented
+from treeproj_fast.trees.conllu import ConlluSentence, parse_conllu
+from treeproj_fast.trees.plain import split_lines
+from treeproj_fast.trees.source import Skip, Source, iter_lines, located, raise_or_skip
+from treeproj_fast.trees.text import Text
 from treeproj_fast.trees.tree import Tree
 from treeproj_fast.trees.words import unescape
 
 MAX_WORDS = 512
 MAX_DEPTH = 1024
+FORMATS = ("text", "trees", "conllu", "characters")
 
-_FORMAT_OF_SUFFIX = {".mrg": "trees", ".trees": "trees", ".ptb": "trees", ".conllu": "conllu"}
+_FORMAT_OF_SUFFIX = dict.fromkeys([".mrg", ".trees", ".tree", ".ptb", ".penn", ".psd"], "trees")
+_FORMAT_OF_SUFFIX |= dict.fromkeys([".conllu", ".conllup"], "conllu")
 
 
 class Sentence(NamedTuple):
@@ -27,6 +29,10 @@ class Sentence(NamedTuple):
     words: tuple[str, ...]
     line: int
     tree: Tree | None = None
+
+
+class SentenceWithRows(Sentence):
+    rows: ConlluSentence
 
 
 def file_format(path: Source, format: str | None = None) -> str:
@@ -44,31 +50,34 @@ def read_sentences(
     encoding: str = "utf-8",
     *,
     format: str | None = None,
-    on_skip: Callable[[str], object] | None = None,
+    on_skip: Skip = None,
+    on_bad: Skip = None,
+    function_tags: bool = False,
 ) -> list[Sentence]:
     """Read plain text, bracketed trees or CoNLL-U.
 
     A sentence past a limit is an error, unless ``on_skip`` is given: that is then called with the
-    message, and the sentence is left out.
+    message, and the sentence is left out. ``on_bad`` does the same for a broken tree.
     """
-    return [
-        sentence
-        for sentence in iter_sentences(path, encoding, format)
-        if within_limits(sentence, path, on_skip)
-    ]
+    found = iter_sentences(path, encoding, format, on_bad, function_tags)
+    return [sentence for sentence in found if within_limits(sentence, path, on_skip)]
 
 
 def read_trees(
-    path: Source, encoding: str = "utf-8", *, on_skip: Callable[[str], object] | None = None
+    path: Source,
+    encoding: str = "utf-8",
+    *,
+    on_skip: Skip = None,
+    on_bad: Skip = None,
+    function_tags: bool = False,
 ) -> list[Tree]:
-    """Read a treebank, without function tags, indices, empty elements or the outer bracket."""
-    sentences = read_sentences(path, encoding, format="trees", on_skip=on_skip)
-    return [sentence.tree for sentence in sentences if sentence.tree]
+    """Read a treebank, without indices, empty elements, the outer bracket or, unless they are
+    asked for, function tags."""
+    found = iter_sentences(path, encoding, "trees", on_bad, function_tags)
+    return [each.tree for each in found if each.tree and within_limits(each, path, on_skip)]
 
 
-def within_limits(
-    sentence: Sentence, path: Source, on_skip: Callable[[str], object] | None = None
-) -> bool:
+def within_limits(sentence: Sentence, path: Source, on_skip: Skip = None) -> bool:
     """True within the limits. Past them, raise, or tell ``on_skip`` and return False."""
     if len(sentence.words) > MAX_WORDS:
         fault = f"the sentence has {len(sentence.words)} words; the limit is {MAX_WORDS}"
@@ -76,10 +85,7 @@ def within_limits(
         fault = f"the tree is deeper than the limit of {MAX_DEPTH} brackets"
     else:
         return True
-    message = located(path, sentence.line, fault)
-    if on_skip is None:
-        raise ValueError(message)
-    on_skip(message)
+    raise_or_skip(located(path, sentence.line, fault), on_skip)
     return False
 
 
@@ -96,51 +102,53 @@ def _too_deep(tree: Tree) -> bool:
     return False
 
 
-def tree_sentences(lines: Iterable[str], path: Source) -> Iterator[Sentence]:
-    """The bracketed trees in these lines of a file."""
-    for number, parts in parse_trees(lines, path):
-        tree = Tree.unchecked(*parts)
-        yield Sentence(tree.words, number, tree)
-
-
 def iter_sentences(
-    path: Source, encoding: str, format: str | None, before_wait: Callable[[], object] | None = None
+    path: Source,
+    encoding: str,
+    format: str | None,
+    on_bad: Skip = None,
+    function_tags: bool = False,
 ) -> Iterator[Sentence]:
-    """One sentence at a time, whatever its length. ``before_wait`` is as for ``iter_lines``."""
-    parse = _PARSERS[file_format(path, format)]
-    return parse(iter_lines(path, encoding, before_wait), path)
+    """One sentence at a time, whatever its length."""
+    found = sentences_in(iter_lines(path, encoding), path, format, on_bad, function_tags)
+    return (sentence for sentence in found if sentence.words)
 
 
-def _conllu_sentences(lines: Iterable[str], path: Source) -> Iterator[Sentence]:
-    for sentence in parse_conllu(lines, path):
-        text = sentence.text
-        yield Sentence(text.words if text.text == " ".join(text) else text, sentence.line)
-
-
-def _text_sentences(lines: Iterable[str], path: Source) -> Iterator[Sentence]:
-    warned = False
-    for number, line in enumerate(lines, 1):
-        if words := unescape(line).split():
-            if not warned and looks_unsegmented(words):
-                warned = True
-                advice = (
-                    "this line seems to lack spaces between its words, and only white space splits "
-                    "it; segment it, or make each character a word with the format 'characters'"
+def sentences_in(
+    lines: Iterable[str],
+    path: Source,
+    format: str | None,
+    on_bad: Skip = None,
+    function_tags: bool = False,
+    with_rows: bool = False,
+) -> Iterator[Sentence]:
+    """The sentences in these lines of a file. A blank line or a broken tree has no words."""
+    match file_format(path, format):
+        case "trees":
+            for number, parts in parse_trees(lines, path, on_bad, function_tags):
+                yield (
+                    Sentence(parts[0], number, Tree.unchecked(*parts))
+                    if parts
+                    else Sentence((), number)
                 )
-                warnings.warn(located(path, number, advice), stacklevel=2)
-            yield Sentence(tuple(words), number)
+        case "conllu":
+            yield from map(
+                _with_rows if with_rows else _as_written, parse_conllu(lines, path, on_bad)
+            )
+        case "text":
+            for number, words in split_lines(lines, path, is_guessed=format is None):
+                yield Sentence(words, number)
+        case "characters":
+            for number, line in enumerate(lines, 1):
+                yield Sentence(Text.from_characters(" ".join(unescape(line).split())), number)
 
 
-def _character_sentences(lines: Iterable[str], path: Source) -> Iterator[Sentence]:
-    for number, line in enumerate(lines, 1):
-        if text := Text.from_characters(" ".join(unescape(line).split())):
-            yield Sentence(text, number)
+def _as_written(rows: ConlluSentence) -> Sentence:
+    text = rows.text
+    return Sentence(text.words if text.text == " ".join(text) else text, rows.line)
 
 
-_PARSERS = {
-    "text": _text_sentences,
-    "trees": tree_sentences,
-    "conllu": _conllu_sentences,
-    "characters": _character_sentences,
-}
-FORMATS = tuple(_PARSERS)
+def _with_rows(rows: ConlluSentence) -> Sentence:
+    sentence = SentenceWithRows(rows.words, rows.line)
+    sentence.rows = rows
+    return sentence

@@ -11,6 +11,8 @@ from contextlib import ExitStack
 from typing import Any
 
 type Source = str | os.PathLike[str]
+type Skip = Callable[[str], object] | None
+"""If given, is told of a fault in place of an error, and the faulty part is left out."""
 
 _CHUNK_BYTES = 1 << 18
 
@@ -27,6 +29,12 @@ def place(path: Source, line: int) -> str:
 def located(path: Source, line: int, message: str) -> str:
     """A message with its file and line in front."""
     return f"{place(path, line)}: {message}"
+
+
+def raise_or_skip(message: str, skip: Skip) -> None:
+    if skip is None:
+        raise ValueError(message) from None
+    skip(message)
 
 
 def read_lines(path: Source, encoding: str = "utf-8") -> list[str]:

@@ -29,6 +29,7 @@ class Text(tuple[str, ...]):
 
     text: str
     offsets: tuple[Slice, ...]
+    start = 0  # of ``text`` in the longer one that it was split from
 
     def __new__(
         cls, text: str, offsets: Iterable[Sequence[int]], words: Iterable[str] | None = None
@@ -73,6 +74,11 @@ class Text(tuple[str, ...]):
     @property
     def words(self) -> tuple[str, ...]:
         return tuple(self)
+
+    @property
+    def source_offsets(self) -> list[Slice]:
+        """Each word's characters in the longer text."""
+        return [(self.start + start, self.start + end) for start, end in self.offsets]
 
     def __getnewargs__(self) -> tuple[Any, ...]:
         return self.text, self.offsets, self.words

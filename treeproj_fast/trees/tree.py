@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from treeproj_fast.trees.bracketed import parse_tree
 from treeproj_fast.trees.drawing import draw_svg, draw_text
+from treeproj_fast.trees.labels import OUTER_LABELS
 from treeproj_fast.trees.spans import NO_LABEL, Bracket, Span
 from treeproj_fast.trees.words import escape
 
@@ -82,9 +83,9 @@ class Tree:
         return cls.unchecked(words, brackets or ((NO_LABEL, 0, len(words) - 1),), None)
 
     @staticmethod
-    def from_string(text: str) -> Tree:
+    def from_string(text: str, function_tags: bool = False) -> Tree:
         """Read one bracketed tree, cleaned as ``read_trees`` cleans it."""
-        return Tree.unchecked(*parse_tree(text))
+        return Tree.unchecked(*parse_tree(text, function_tags))
 
     @staticmethod
     def from_nltk(tree: nltk.Tree) -> Tree:
@@ -153,6 +154,11 @@ class Tree:
             brackets += opening
             path += opening
         return Tree.unchecked(self.words, tuple(brackets), self.tags)
+
+    def rooted(self) -> Tree:
+        """Under one ``ROOT``, as parsers write their trees."""
+        below = self.brackets[bool(self.brackets) and self.brackets[0][0] in OUTER_LABELS :]
+        return Tree.unchecked(self.words, (("ROOT", 0, len(self) - 1), *below), self.tags)
 
     def draw(self) -> str:
         """The tree as a picture in text, to print."""

@@ -2,6 +2,7 @@
 // Charts are [symbol, span], so a SIMD pack holds neighbouring spans of one width.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "grammar/tables.h"
@@ -33,11 +34,12 @@ struct Prune : Kernel {
   View<const Index, 1> tokens, capacities;  // [sentences + 1] offsets into lexical and anchors
   Int longest;
   float threshold;
+  Int limit;  // of anchors a word, to which a threshold above 0 is raised; 0 is none
   View<Index, 1> anchors;
   View<Index, 1> counts;  // may exceed the capacity; the anchors past it are not written
   View<float, 1> log_inside;
   TP_FIELDS(steps, step_weights, pairs, links, link_weights, unary_links, lexical, span_scores,
-            tokens, capacities, longest, threshold, anchors, counts, log_inside)
+            tokens, capacities, longest, threshold, limit, anchors, counts, log_inside)
 
   Index items() const { return counts.shape[0]; }
   Index symbols() const { return lexical.shape[1]; }
@@ -203,6 +205,32 @@ struct Prune : Kernel {
     }
 
     void extract() {
+      first_step.assign(symbols + 1, 0);
+      for (Index i = 0; i < k.steps.size(); ++i) ++first_step[k.steps[i].parent + 1];
+      for (Index symbol = 0; symbol < symbols; ++symbol) {
+        first_step[symbol + 1] += first_step[symbol];
+      }
+      const bool is_bounded = k.limit > 0 && k.threshold > 0;
+      const Index most = is_bounded ? Index(k.limit) * larger(n, kShortSentence) : INT64_MAX;
+      for (threshold = k.threshold; !extract_up_to(most);) threshold *= 3;
+      // What is left of very many even trees may hold no whole one, and to try again is slow.
+      if (is_bounded && (threshold > k.threshold || n > kLongSentence)) add_a_likely_tree();
+      k.counts(sentence) = count;
+    }
+
+   private:
+    static constexpr float kEmpty = -1e6f, kRounder = 12582912.0f;
+    static constexpr Index kShortSentence = 50, kLongSentence = 128, kAnchorsASpan = 32;
+
+    struct Split {
+      Int end;
+      Index left, right;
+      float factor;
+    };
+
+    bool passes(float posterior) const { return posterior > threshold; }
+
+    bool extract_up_to(Index most) {
       const Index spans = first_span(n, n);
       kept.assign(spans * symbols, 0);
       span_kept.assign(spans, 0);
@@ -214,29 +242,72 @@ struct Prune : Kernel {
           if (passes(base[at] * base_outside[at])) span_kept[span] = 1;
         }
       }
-      first_step.assign(symbols + 1, 0);
-      for (Index i = 0; i < k.steps.size(); ++i) ++first_step[k.steps[i].parent + 1];
-      for (Index symbol = 0; symbol < symbols; ++symbol) {
-        first_step[symbol + 1] += first_step[symbol];
-      }
+      count = 0;
+      if (threshold >= 1) return true;
+      if (std::count(span_kept.begin(), span_kept.end(), 1) - n > most / kAnchorsASpan)
+        return false;
       for (Int extent = 0; extent < n; ++extent) {
         for (Int start = 0; start < n - extent; ++start) {
           if (span_kept[first_span(n, extent) + start]) extract_span(start, start + extent);
+          if (count > most) return false;
         }
       }
-      k.counts(sentence) = count;
+      return true;
     }
 
-   private:
-    static constexpr float kEmpty = -1e6f, kRounder = 12582912.0f;
-
-    struct Split {
-      Int end;
-      Index left, right;
-      float factor;
-    };
-
-    bool passes(float posterior) const { return posterior > k.threshold; }
+    // From the root down, each node takes its heaviest step.
+    void add_a_likely_tree() {
+      struct Node {
+        Int start, end, symbol;
+        bool is_top;
+      };
+      std::vector<Node> pending{{0, Int(n - 1), Int(symbols - 1), true}};
+      while (!pending.empty()) {
+        const auto [start, end, symbol, is_top] = pending.back();
+        pending.pop_back();
+        const Index span = first_span(n, end - start) + start;
+        float peak = is_top ? base[symbol * pitch + span] : 0.0f;
+        Anchor best{start, end, -1, 0};
+        const auto offer = [&](float weight, Int step, Int split) {
+          if (weight > peak) peak = weight, best = {start, end, step, split};
+        };
+        for (Int split = start; split < (is_top ? start : end); ++split) {
+          const Index left = first_span(n, split - start) + start;
+          const Index right = first_span(n, end - split - 1) + split + 1;
+          const float factor = exponential(scale[left] + scale[right] - split_scale[span]);
+          for (Int i = first_step[symbol]; factor > 0 && i < first_step[symbol + 1]; ++i) {
+            const Step& step = k.steps[i];
+            if (step.kind != kBinary) continue;
+            const float below = top[step.left * pitch + left] * top[step.right * pitch + right];
+            offer(k.step_weights(i) * factor * below, i, split);
+          }
+        }
+        for (Int i = first_step[symbol]; i < first_step[symbol + 1]; ++i) {
+          const Step& step = k.steps[i];
+          if (step.kind == kLexical && !is_top && start == end) offer(1.0f, i, 0);
+          if (step.kind > kBinary && is_top) {
+            offer(k.step_weights(i) * (step.kind == kRoot ? top : base)[step.left * pitch + span],
+                  i, 0);
+          }
+        }
+        if (best.step < 0) {
+          if (is_top) pending.push_back({start, end, symbol, false});
+          continue;
+        }
+        emit(best);
+        const Step& step = k.steps[best.step];
+        if (step.kind == kBinary) {
+          pending.push_back({start, best.split, step.left, true});
+          pending.push_back({best.split + 1, end, step.right, true});
+        } else if (step.kind != kLexical) {
+          pending.push_back({start, end, step.left, step.kind == kRoot && step.left != symbol});
+        }
+      }
+      if (count > k.capacities(sentence + 1) - k.capacities(sentence)) return;
+      Index* first = k.anchors.data + k.capacities(sentence);
+      std::sort(first, first + count);
+      count = std::unique(first, first + count) - first;
+    }
 
     Pack children_scale(Index extent, Index start, Index left) {
       left_span[left] = first_span(n, left);
@@ -331,7 +402,7 @@ struct Prune : Kernel {
     float *base, *top, *base_outside, *top_outside, *scale, *split_scale, *gain;
     Pack *sums, *factors;
     Index left_span[kMaxWords], right_span[kMaxWords];
-    float total = 0;
+    float total = 0, threshold = 0;
     Index count = 0;
     std::vector<std::uint8_t> kept, span_kept, as_left, as_right;
     std::vector<Int> first_step;

@@ -46,7 +46,7 @@ class Charts(Inference[list[Best]]):
     def __init__(self, plan: ChartPlan, tokens: Tokens, members: int, arena: Arena | None) -> None:
         self.plan, self.tokens, self.members, self.arena = plan, tokens, members, arena
         self.lengths, self.count = tokens.lengths, len(tokens.lengths)
-        self.tags, self.places = tokens.scores.isfinite().T.nonzero().T
+        self.tags, self.places = tokens.candidate_scores.isfinite().T.nonzero().T
 
     def inside(self, potentials: Potentials) -> Tensor:
         return _Pass(self, 1).inside(0, _Panels(self.plan, potentials))

@@ -100,11 +100,6 @@ class Forests(Graphs[list[Best]]):
         assert self._edge_anchors is not None
         return self._edge_anchors.split(self._edge_rooms)
 
-    def scored_anchors(self, members: Iterable[Potentials]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each forest's anchor keys, ascending, and their log posteriors."""
-        pieces = zip(self.edge_anchors(), self.posteriors(members)[0].cpu().split(self._edge_rooms))
-        return [(keys[keys >= 0].numpy(), own[keys >= 0].numpy()) for keys, own in pieces]
-
     def decode(self, members: Iterable[Potentials]) -> list[Best]:
         return self.best(*self.posteriors(members))
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from treeproj_fast import kernels
-from treeproj_fast.batching import offsets_of
+from treeproj_fast.batching import offsets_of, ranges, starts_of
 from treeproj_fast.grammar.inference.interface import Graphs
 from treeproj_fast.grammar.rules.ruleset import BLOCK
 from treeproj_fast.grammar.weights.member import Potentials
@@ -20,7 +20,8 @@ _KEPT_FLOATS = 1 << 22
 
 class Lattices(Graphs[np.ndarray]):
     """The tags that each mask of ``kept``, [positions, tags], allows. Position i holds the token
-    ``words[i]``, so that the repeats of a word can share their emissions."""
+    ``words[i]``, so that the repeats of a word can share their emissions. A tag has the
+    transitions of its entry in ``classes``, if there are any."""
 
     def __init__(
         self,
@@ -29,6 +30,7 @@ class Lattices(Graphs[np.ndarray]):
         lengths: list[int],
         kept: list[Tensor],
         device: torch.device,
+        classes: Tensor | None = None,
     ) -> None:
         self.tokens, self.lengths, self.device = tokens, lengths, device
         sizes, word_of = np.tile(lengths, len(kept)), np.tile(words.numpy(), len(kept))
@@ -49,6 +51,9 @@ class Lattices(Graphs[np.ndarray]):
         rows = np.arange(len(spots)) + shifts[spots]
         candidates[:, 0] = boundary
         candidates[rows, 0], candidates[rows, 1] = tags, emissions[pairs]
+        self._by_tag = torch.from_numpy(candidates).to(device)
+        if classes is not None:
+            candidates = np.stack([classes.int().numpy()[candidates[:, 0]], candidates[:, 1]], 1)
         edges = counts[:-1] * counts[1:]
         first_edges, first_triples = offsets_of(edges), offsets_of(edges[:-1] * counts[2:])
         tables = {
@@ -72,11 +77,33 @@ class Lattices(Graphs[np.ndarray]):
 
     def decode(self, members: Iterable[Potentials]) -> np.ndarray:
         """Each position's tag."""
-        (edge_scores, _), candidates = self.posteriors(members), self.tables["candidates"]
+        return self._best(self.posteriors(members)[0])
+
+    def decode_with_posteriors(
+        self, members: Iterable[Potentials]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each position's tag, and the mean of the members' posteriors for it."""
+        scores = torch.stack([self.posteriors([member])[0] for member in members])
+        tags, at = self._best(scores.sum(0)), self._positions
+        firsts, edges = (
+            self.tables[name].cpu().numpy() for name in ("first_candidates", "first_edges")
+        )
+        counts = np.diff(firsts)
+        listed = self._by_tag[:, 0].cpu().numpy()[ranges(firsts[at], counts[at])]
+        targets = np.flatnonzero(listed == tags.repeat(counts[at])) - starts_of(counts[at])
+        sources = counts[at - 1]
+        entering = (edges[at - 1] + targets).repeat(sources)
+        entering += ranges(0 * sources, sources) * counts[at].repeat(sources)
+        # An edge scores its posterior times its target's, so those into a tag sum to its square.
+        squares = np.add.reduceat(np.exp(scores.cpu().numpy()[:, entering]), starts_of(sources), 1)
+        return tags, np.sqrt(squares).mean(0).clip(max=1)
+
+    def _best(self, edge_scores: Tensor) -> np.ndarray:
+        candidates = self._by_tag
         tags = candidates.new_empty(len(self.tables["first_edges"]))
         kernels.run(
             "lattice_decode",
-            **self.tables,
+            **self.tables | {"candidates": candidates},
             edge_scores=edge_scores,
             best=edge_scores.new_empty(len(candidates)),
             previous=candidates.new_empty(len(candidates)),

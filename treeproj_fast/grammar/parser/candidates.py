@@ -24,14 +24,16 @@ def prune(
     pcfg: Pcfg, tokens: Tokens, pruning: Pruning | None, guides: Guides = None
 ) -> list[np.ndarray]:
     """Each sentence's anchor keys. They may hold no whole tree."""
-    threshold, scores = pruning.threshold if pruning else 0.0, tokens.scores
+    threshold, scores = pruning.threshold if pruning else 0.0, tokens.candidate_scores
     if tokens.reading is not None:
         own = _encoders_guides(tokens)
         guides, scores = (
             own if guides is None else list(map(torch.add, own, guides)),
             TRUST * scores,
         )
-    anchors, _ = pcfg.prune(scores, tokens.lengths, threshold, guides)
+    anchors, _ = pcfg.prune(
+        scores, tokens.lengths, threshold, guides, pruning.limit if pruning else None
+    )
     if pruning and pruning.k_best:
         for at, (keys, own) in enumerate(zip(anchors, tokens.scores.split(tokens.lengths))):
             parses = kbest.k_best(pcfg.rules, keys, pcfg.log_weights(keys, own), pruning.k_best)

@@ -14,11 +14,10 @@ from torch import Tensor, nn
 
 from treeproj_fast.batching import offsets_of
 from treeproj_fast.grammar.inference.interface import Best
-from treeproj_fast.grammar.parser import kbest
-from treeproj_fast.grammar.parser.candidates import prune
-from treeproj_fast.grammar.parser.grammar import Batch, Grammar
+from treeproj_fast.grammar.parser import kbest, ranking
+from treeproj_fast.grammar.parser.grammar import Batch, Grammar, Search
 from treeproj_fast.grammar.rules.pcfg import Pcfg
-from treeproj_fast.grammar.rules.ruleset import Kind, anchor_of
+from treeproj_fast.grammar.rules.ruleset import anchor_of
 from treeproj_fast.grammar.settings import Pruning, Settings
 from treeproj_fast.grammar.weights.member import Layout, Member, Potentials, Rates
 from treeproj_fast.grammar.words.lexicon import WordEncoder
@@ -134,19 +133,6 @@ class Reranker(Member):
             )
         return torch.stack(losses).sum()
 
-    def nodes(self, parse: kbest.Derivation) -> list[list[int]]:
-        nodes, pending = [], [parse]
-        while pending:
-            subtree = pending.pop()
-            pending += reversed(subtree.children)
-            if subtree.anchor is not None:
-                start, end, number, _ = anchor_of(subtree.anchor)
-                step = self.rules.steps[number]
-                nodes.append([step.parent, start, end, step.kind == Kind.LEXICAL])
-                if step.kind == Kind.CHAIN:
-                    nodes.append([step.right, start, end, False])
-        return nodes
-
 
 class Cvg(Grammar):
     """Its members rerank the best parses of ``base``, an LVG that is trained first."""
@@ -171,7 +157,9 @@ class Cvg(Grammar):
         return [self.base, self]
 
     def rivals(self, tokens: Tokens, gold: Sequence[np.ndarray]) -> list[Candidates]:
-        parses = self._base_parses(tokens, self.base.rivals(tokens, gold), K_BEST)
+        with torch.no_grad():
+            scored = self.base.scored(tokens, self.base.rivals(tokens, gold))
+        parses = [ranking.best_parses(self.rules, own, (), K_BEST, _UNLIKELY) for own in scored]
         return list(map(self._rerankers[0].candidates, parses, tokens.lengths, gold))
 
     def training_losses(
@@ -179,30 +167,22 @@ class Cvg(Grammar):
     ) -> Iterator[Tensor]:
         return (member.loss(tokens, rivals) for member in self._rerankers)
 
-    def _best(self, batch: Batch) -> list[Best]:
-        first, pruning, found = self._rerankers[0], batch.pruning or Pruning(0.0), []
-        anchors = prune(self.pcfg, batch.tokens, Pruning(pruning.threshold), batch.guides)
-        each = self._base_parses(batch.tokens, anchors, pruning.k_best or K_BEST)
-        for own, parses in zip(batch.tokens.split(), each):
-            found.append(Best())
+    def _ranked(self, batch: Batch, search: Search) -> list[ranking.Ranked]:
+        """Posteriors are those of the base grammar."""
+        pruning, found = batch.pruning or Pruning(0.0), []
+        anchors = self._anchors(batch._replace(pruning=replace(pruning, k_best=None)), search.given)
+        each = zip(batch.indices, batch.tokens.split(), self.base.scored(batch.tokens, anchors))
+        for at, own, scored in each:
+            count, required = max(pruning.k_best or K_BEST, search.top), search.given.required[at]
+            parses, best = ranking.best_parses(self.rules, scored, required, count, _UNLIKELY), []
             if parses:
-                candidates = [first.candidates(parses, own.lengths[0])]
+                candidates = [self._rerankers[0].candidates(parses, own.lengths[0])]
                 scores = torch.stack([member(own, candidates)[0] for member in self.members]).sum(0)
-                found[-1] = Best(first.nodes(parses[int(scores.argmax())]), float(scores.max()))
+                for rank in scores.argsort(descending=True, stable=True)[: search.top].tolist():
+                    best.append(Best(kbest.nodes_of(self.rules, parses[rank]), float(scores[rank])))
+            found.append(ranking.ranked(self.rules, scored, best))
         return found
 
     @property
     def _rerankers(self) -> Sequence[Reranker]:
         return cast("Sequence[Reranker]", self.members)
-
-    @torch.no_grad()
-    def _base_parses(
-        self, tokens: Tokens, anchors: Sequence[np.ndarray], count: int
-    ) -> list[list[kbest.Derivation]]:
-        """Each sentence's best parses among its likely anchors, by their products of posteriors."""
-        forests, found = self.base.forests(tokens, rivals=anchors, name_edges=True), []
-        for keys, scores in forests.scored_anchors(self.base.potentials(forests)):
-            likely = scores > _UNLIKELY
-            parses = kbest.k_best(self.rules, keys[likely], scores[likely], count)
-            found.append(parses or kbest.k_best(self.rules, keys, scores, count))
-        return found

@@ -16,7 +16,9 @@ from treeproj_fast.grammar.inference.chart import Arena, Charts
 from treeproj_fast.grammar.inference.chart_plan import ChartPlan
 from treeproj_fast.grammar.inference.forest import Forests
 from treeproj_fast.grammar.inference.interface import Best, Inference
+from treeproj_fast.grammar.parser import kbest, ranking
 from treeproj_fast.grammar.parser.candidates import Guides, attempts, checked_guides, prune
+from treeproj_fast.grammar.parser.given import Brackets, Given, Tags
 from treeproj_fast.grammar.product import Product
 from treeproj_fast.grammar.rules.pcfg import Pcfg
 from treeproj_fast.grammar.rules.ruleset import Rule, RuleSet, Symbol
@@ -35,12 +37,26 @@ _BATCH_TOKENS = 2000
 _CPU_CHART_BYTES = 256 << 20
 _EXACT_LIMIT_FLOATS = 1 << 31
 _UNPRUNED_FOREST_WORDS = 40
+_MOST_PARSES = 10_000
 
 
 class Parse(NamedTuple):
     tree: Tree
     score: float  # the log product of posteriors, a member on average; for a CVG, its score
     last_resort: bool  # the grammar has no tree for these words, so this one is flat
+
+
+class Analysis(NamedTuple):
+    parses: list[Parse]  # the best first
+    brackets: list[tuple[str, int, int, float]]  # the best tree's, each with its posterior
+
+
+class Search(NamedTuple):
+    """What a call wants of each sentence."""
+
+    given: Given
+    top: int
+    posteriors: bool
 
 
 class Batch(NamedTuple):
@@ -140,6 +156,8 @@ class Grammar(Product):
         return storage.read(folder, _Description, build).use_precision(precision).to(target)
 
     def encode(self, sentences: Sequence[Words]) -> Tokens:
+        if self.vocabulary:
+            sentences = list(map(self.vocabulary.respelled, sentences))
         return self.in_context(self._counted(sentences), sentences)
 
     def parse(self, sentences: Sentences, **options: Any) -> list[Tree]:
@@ -149,30 +167,46 @@ class Grammar(Product):
             warnings.warn(f"no parse for sentences {flat}: their trees are flat", stacklevel=2)
         return [parse.tree for parse in parses]
 
+    def decode(self, sentences: Sentences, **options: Any) -> list[Parse]:
+        """Each sentence's max-rule-product parse. The options are those of ``analyse``."""
+        return [each.parses[0] for each in self.analyse(sentences, 1, posteriors=False, **options)]
+
     @torch.no_grad()
-    def decode(
+    def analyse(
         self,
         sentences: Sentences,
+        top: int = 1,
         *,
+        posteriors: bool = True,
         pruning: Pruning | None = DEFAULT_PRUNING,
         span_scores: Sequence[Tensor] | None = None,
+        tags: Tags = None,
+        brackets: Brackets = None,
         binarised: bool = False,
-    ) -> list[Parse]:
-        """Max-rule-product parses. ``pruning=None`` is exact.
+    ) -> list[Analysis]:
+        """Each sentence's ``top`` parses. ``pruning=None`` is exact, and gives only the best.
 
-        ``span_scores`` has an [n, n] tensor for each sentence, whose [i, j] is added to the log
-        weight that pruning gives every tree with the span (i, j); -inf rules the span out.
+        Every parse has the given ``tags`` and ``brackets``. ``span_scores`` has an [n, n] tensor
+        for each sentence, whose [i, j] is added to the log weight that pruning gives every tree
+        with the span (i, j); -inf rules the span out.
         """
         words = words_of(sentences, self.word_limit(pruning))
-        found = dict.fromkeys(range(len(words)), Best())
+        search = Search(Given(self.rules, words, tags, brackets), top, posteriors)
+        if not 1 <= top <= _MOST_PARSES:
+            raise ValueError(f"top must be from 1 to {_MOST_PARSES}, not {top}")
+        if pruning is None and (top > 1 or posteriors or any(search.given.required)):
+            raise ValueError("exact mode has no top parses, posteriors or required brackets")
+
+        def work(batch: Batch) -> list[ranking.Ranked]:
+            tokens = search.given.restricted(batch.tokens, batch.indices)
+            guides = search.given.guided(batch.guides, batch.indices)
+            return self._ranked(batch._replace(tokens=tokens, guides=guides), search)
+
+        found = dict.fromkeys(range(len(words)), ranking.Ranked())
         for attempt in attempts(pruning, checked_guides(span_scores, words, pruning)):
-            missing = {at: words[at] for at, best in found.items() if not best.nodes}
-            found |= self._in_batches(self._best, missing, *attempt, charts=len(self.members))
-        parses = []
-        for own, (nodes, score) in zip(words, found.values()):
-            tree = self.transcriber.tree(own, nodes or self._flat(own), binarised)
-            parses.append(Parse(tree, score / len(self.members), not nodes))
-        return parses
+            missing = {at: words[at] for at, own in found.items() if not own.parses}
+            found |= self._in_batches(work, missing, *attempt, charts=len(self.members))
+        return [self._analysis(at, words[at], own, search, binarised) for at, own in found.items()]
 
     def log_inside(self, sentences: Sentences) -> Tensor:
         """[sentences] exact log Z, differentiable; -inf with no parse. A product gives the mean."""
@@ -218,6 +252,12 @@ class Grammar(Product):
     def forests(self, tokens: Tokens, **contents: Any) -> Forests:
         return Forests(self.rules, self.layout, tokens, self.device, **contents)
 
+    def scored(
+        self, tokens: Tokens, anchors: Sequence[np.ndarray], cutoff: float = 0.0
+    ) -> list[ranking.Scored]:
+        forests = self.forests(tokens, rivals=anchors, cutoff=cutoff, name_edges=True)
+        return ranking.scored(forests, self.potentials(forests))
+
     # A grammar that wraps another, as a CVG does, replaces these five.
 
     @property
@@ -237,9 +277,26 @@ class Grammar(Product):
     ) -> Iterator[Tensor]:
         return self.losses(self.forests(tokens, gold=gold, rivals=rivals))
 
-    def _best(self, batch: Batch) -> list[Best]:
-        candidates = self._candidates(batch, batch.arena)
-        return candidates.decode(self.potentials(candidates))
+    def _ranked(self, batch: Batch, search: Search) -> list[ranking.Ranked]:
+        required = [search.given.required[at] for at in batch.indices]
+        if not (batch.pruning and (search.top > 1 or search.posteriors or any(required))):
+            candidates = self._candidates(batch, batch.arena)
+            decoded = candidates.decode(self.potentials(candidates))
+            return [ranking.Ranked([best] if best.nodes else ()) for best in decoded]
+        anchors, found = self._anchors(batch, search.given), []
+        for own, scored in zip(
+            required, self.scored(batch.tokens, anchors, batch.pruning.components)
+        ):
+            parses = [scored.best]
+            if own or search.top > 1:
+                derived = ranking.best_parses(self.rules, scored, own, search.top)
+                parses = [Best(kbest.nodes_of(self.rules, each), each.score) for each in derived]
+            found.append(ranking.ranked(self.rules, scored, parses))
+        return found
+
+    def _anchors(self, batch: Batch, given: Given) -> list[np.ndarray]:
+        each = zip(prune(self.pcfg, batch.tokens, batch.pruning, batch.guides), batch.indices)
+        return [ranking.without_parts(self.rules, keys, given.required[at]) for keys, at in each]
 
     def _candidates(self, batch: Batch, arena: Arena | None) -> Inference[list[Best]]:
         _, tokens, pruning, guides, _ = batch
@@ -308,14 +365,38 @@ class Grammar(Product):
             else torch.zeros(0, device=self.device)
         )
 
-    def _flat(self, words: Words) -> list[list[int]]:
-        """Each word's likeliest tag, under the commonest root symbol."""
+    def _analysis(
+        self, index: int, words: Words, found: ranking.Ranked, search: Search, binarised: bool
+    ) -> Analysis:
+        best = found.parses or [Best(self._flat(index, words, search.given))]
+        parses = [
+            Parse(
+                self.transcriber.tree(words, nodes, binarised),
+                score / len(self.members),
+                not found.parses,
+            )
+            for nodes, score in best
+        ]
+        brackets = [
+            (self.rules.symbols[symbol].label, start, end, posterior)
+            for (symbol, start, end, is_tag), posterior in zip(best[0].nodes, found.posteriors)
+            if self.rules.symbols[symbol].role == "phrase" and not is_tag
+        ]
+        return Analysis(parses, brackets)
+
+    def _flat(self, index: int, words: Words, given: Given) -> list[list[int]]:
+        """Each word's likeliest tag and the required brackets, under the commonest root symbol."""
         rules, last = self.rules, len(words) - 1
         roots = [at for at, rule in enumerate(rules.rules) if rule.parent == rules.root]
         top = rules.rules[max(roots, key=lambda at: float(self.pcfg.weights[at]))].children[0]
+        phrases = [[top if s is None else s, i, j, 0] for s, i, j in given.required[index]]
+        phrases.sort(key=lambda node: (node[1], -node[2]))
+        if not phrases or phrases[0][1:3] != [0, last]:
+            phrases.insert(0, [top, 0, last, 0])
         shares = self.vocabulary.tag_shares.log() if self.vocabulary else 0.0
-        tags = (self.encode([words]).scores + shares).argmax(1).tolist()
-        return [[top, 0, last, 0], *([rules.tags[tag], at, at, 1] for at, tag in enumerate(tags))]
+        scores = given.restricted(self.encode([words]), [index]).candidate_scores
+        tags = (scores + shares).argmax(1).tolist()
+        return [*phrases, *([rules.tags[tag], at, at, 1] for at, tag in enumerate(tags))]
 
     @staticmethod
     def small_case(device: torch.device) -> list[Tensor]:

@@ -112,6 +112,21 @@ def _best_derivations(rules: RuleSet, anchors: np.ndarray, scores: np.ndarray) -
     return root if root.arcs else None
 
 
+def nodes_of(rules: RuleSet, parse: Derivation) -> list[list[int]]:
+    """As ``Best`` has them."""
+    nodes, pending = [], [parse]
+    while pending:
+        subtree = pending.pop()
+        pending += reversed(subtree.children)
+        if subtree.anchor is not None:
+            start, end, number, _ = anchor_of(subtree.anchor)
+            step = rules.steps[number]
+            nodes.append([step.parent, start, end, step.kind == Kind.LEXICAL])
+            if step.kind == Kind.CHAIN:
+                nodes.append([step.right, start, end, False])
+    return nodes
+
+
 def subtrees(parses: list[Derivation]) -> list[Derivation]:
     """The distinct subtrees of some parses, children before parents."""
     done: dict[int, Derivation] = {}

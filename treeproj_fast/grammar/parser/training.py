@@ -19,7 +19,7 @@ from treeproj_fast.grammar.rules.ruleset import Kind, Symbol, anchor_of
 from treeproj_fast.grammar.rules.treebank import binarise, is_derivable, rules_in
 from treeproj_fast.grammar.settings import Settings
 from treeproj_fast.grammar.words.context import StateCache, span_loss, span_numbers, tag_loss
-from treeproj_fast.grammar.words.vocabulary import Tokens, Vocabulary, words_of
+from treeproj_fast.grammar.words.vocabulary import Corpus, Tokens, Vocabulary, words_of
 from treeproj_fast.trees import MAX_WORDS, Tree, evalb
 
 _CACHE_BYTES = 600 << 20
@@ -44,6 +44,7 @@ def train_grammar(
     settings = (settings or Settings()).completed("grammar", len(trees))
     target = kernels.resolve_device(device)
     words_of([tree.words for tree in (*trees, *(dev or ()))], MAX_WORDS)
+    _require_one_kind(trees, places)
     usable, left_out, counts = [], [], Counter[tuple[Symbol, ...]]()
     for at, tree in enumerate(trees):
         if is_derivable(stacks := binarise(tree)):
@@ -69,8 +70,9 @@ def train_grammar(
     tagging = [[numbers[tag] for tag in tree.tags or [""] * len(tree)] for tree in usable]
     vocabulary = Vocabulary.count(sentences, tagging, len(numbers))
     grammar = Grammar.untrained(pcfg, vocabulary, settings).to(target)
-    tokens = vocabulary.encode(sentences, tagging)
-    prepared = tokens.split(), grammar.gold_anchors(usable, tokens)
+    corpus = vocabulary.corpus(sentences, tagging)
+    gold = [grammar.gold_anchors([tree], corpus.batch([at]))[0] for at, tree in enumerate(usable)]
+    prepared = corpus, gold
     stages = [
         (own, _Treebank(own, *prepared, dev if own is grammar else None))
         for own in grammar.stages()
@@ -80,6 +82,15 @@ def train_grammar(
         stages = [(grammar, _TreebankInContext(grammar, *prepared, dev, states))]
     fit(stages, [*trees, "dev", *(dev or ())], out, overwrite, report)
     return grammar
+
+
+def _require_one_kind(trees: Sequence[Tree], places: Sequence[str] | None) -> None:
+    kinds = [tree.tags is not None for tree in trees]
+    if 0 < sum(kinds) < len(kinds):
+        at = kinds.index(2 * sum(kinds) < len(kinds))
+        odd = "has a tag on each word" if kinds[at] else "has a word with no tag of its own"
+        where = places[at] if places else f"tree {at + 1}"
+        raise ValueError(f"{where} {odd}, unlike most of the trees; tag every word or none")
 
 
 def _warn(message: str) -> None:
@@ -94,16 +105,14 @@ class _Treebank:
     def __init__(
         self,
         grammar: Grammar,
-        tokens: list[Tokens],
+        corpus: Corpus,
         gold: list[np.ndarray],
         dev: Sequence[Tree] | None,
     ) -> None:
-        self.grammar, self.tokens, self.gold, self.dev = grammar, tokens, gold, dev
+        self.grammar, self.corpus, self.gold, self.dev = grammar, corpus, gold, dev
+        self.lengths = corpus.lengths
         self._cache: dict[int, Any] = {}
         self._room = _CACHE_BYTES
-
-    def __len__(self) -> int:
-        return len(self.gold)
 
     def losses(self, indices: Sequence[int]) -> Iterator[Tensor]:
         rivals = [] if self.grammar.settings.kind.generative else self._rivals(indices)
@@ -116,7 +125,7 @@ class _Treebank:
         return evalb(self.dev, [parse.tree for parse in parses], keep_all=True).all.f1
 
     def _batch(self, indices: Sequence[int]) -> tuple[Tokens, list[np.ndarray]]:
-        return Tokens.join([self.tokens[at] for at in indices]), [self.gold[at] for at in indices]
+        return self.corpus.batch(indices), [self.gold[at] for at in indices]
 
     def _rivals(self, indices: Sequence[int]) -> list[Any]:
         found = {at: self._cache[at] for at in indices if at in self._cache}
@@ -134,12 +143,12 @@ class _TreebankInContext(_Treebank):
     def __init__(
         self,
         grammar: Grammar,
-        tokens: list[Tokens],
+        corpus: Corpus,
         gold: list[np.ndarray],
         dev: Sequence[Tree] | None,
         states: StateCache,
     ) -> None:
-        super().__init__(grammar, tokens, gold, dev)
+        super().__init__(grammar, corpus, gold, dev)
         self._states = states
 
     def losses(self, indices: Sequence[int]) -> Iterator[Tensor]:

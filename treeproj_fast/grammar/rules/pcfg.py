@@ -93,11 +93,13 @@ class Pcfg:
         lengths: Sequence[int],
         threshold: float,
         span_scores: Sequence[Tensor] | None = None,
+        limit: int | None = None,
     ) -> tuple[list[np.ndarray], Tensor]:
         """Each sentence's anchor keys with a posterior above ``threshold``, and its log Z.
 
         ``lexical`` is [tokens, tags] log weights. ``span_scores`` has an [n, n] tensor a sentence,
-        whose [i, j] is added to the log weight of each tree with that span.
+        whose [i, j] is added to the log weight of each tree with that span. The threshold rises
+        for a sentence that would keep over ``limit`` anchors a word.
         """
         peaks = lexical.amax(1, keepdim=True).nan_to_num(neginf=0.0)
         weights = torch.zeros(len(lexical), len(self.rules.symbols))
@@ -121,6 +123,7 @@ class Pcfg:
                 capacities=capacities,
                 longest=longest,
                 threshold=threshold,
+                limit=limit or 0,
                 anchors=anchors,
                 counts=counts,
                 log_inside=log_inside,

@@ -12,12 +12,12 @@ from treeproj_fast.grammar.settings import Settings
 from treeproj_fast.grammar.tagger.hmm import count_transitions
 from treeproj_fast.grammar.tagger.tagger import Tagger
 from treeproj_fast.grammar.words.context import StateCache, tag_loss
-from treeproj_fast.grammar.words.vocabulary import Tokens, Vocabulary, Words, words_of
+from treeproj_fast.grammar.words.vocabulary import Vocabulary, Words, words_of
 
 type Tagged = tuple[Words, Sequence[str]]
 """A sentence's words and their tags."""
 
-MAX_TAGS = 256
+MAX_TAGS = 4096
 
 
 def train_tagger(
@@ -75,14 +75,12 @@ class _TaggedText:
         dev: Sequence[Tagged] | None,
     ) -> None:
         self.tagger, self.tagging, self.dev = tagger, tagging, dev
-        self.tokens = tagger.vocabulary.encode(words, tagging).split()
+        self.corpus = tagger.vocabulary.corpus(words, tagging)
+        self.lengths = self.corpus.lengths
         self._states = tagger.context and StateCache(tagger.context, words, tagger.settings.freeze)
 
-    def __len__(self) -> int:
-        return len(self.tagging)
-
     def losses(self, indices: Sequence[int]) -> Iterator[Tensor]:
-        tagger, tokens = self.tagger, Tokens.join([self.tokens[at] for at in indices])
+        tagger, tokens = self.tagger, self.corpus.batch(indices)
         gold = torch.tensor([tag for at in indices for tag in self.tagging[at]])
         threshold = None if tagger.settings.kind.generative else tagger.settings.threshold
         if not (tagger.context and self._states):

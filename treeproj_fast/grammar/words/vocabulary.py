@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treeproj_fast.grammar.words.spelling import Speller
+
 type Words = Sequence[str]
 type Sentences = Iterable[str | Words]
 
@@ -108,18 +110,34 @@ class Tokens(NamedTuple):
     scores: Tensor  # [tokens, tags] log weight of the word given each tag
     lengths: list[int]
     reading: Reading | None = None
+    allowed: Tensor | None = None  # [tokens, tags], if the caller gave tags
 
-    @staticmethod
-    def join(parts: Sequence["Tokens"]) -> "Tokens":
-        return Tokens(
-            torch.cat([part.features for part in parts]),
-            torch.cat([part.scores for part in parts]),
-            [length for part in parts for length in part.lengths],
-        )
+    @property
+    def candidate_scores(self) -> Tensor:
+        """``scores``, with -inf for the tags that are not ``allowed``."""
+        allowed = self.allowed
+        return self.scores if allowed is None else self.scores.masked_fill(~allowed, -torch.inf)
 
     def split(self) -> list["Tokens"]:
         pieces = zip(self.features.split(self.lengths), self.scores.split(self.lengths))
         return [Tokens(features, scores, [len(scores)]) for features, scores in pieces]
+
+
+class Corpus(NamedTuple):
+    """Sentences as rows of two tables: a row for each token would not fit, with many tags."""
+
+    features: Tensor
+    scores: Tensor
+    sentences: Sequence[Tensor]
+
+    @property
+    def lengths(self) -> list[int]:
+        return list(map(len, self.sentences))
+
+    def batch(self, indices: Iterable[int]) -> Tokens:
+        chosen = [self.sentences[at] for at in indices]
+        rows = torch.cat(chosen)
+        return Tokens(self.features[rows], self.scores[rows], list(map(len, chosen)))
 
 
 class Vocabulary:
@@ -138,6 +156,7 @@ class Vocabulary:
         table = torch.zeros(len(self.words), tags)
         table.index_put_((counts[:, 0], counts[:, 1]), counts[:, 2].float(), accumulate=True)
         totals = table.sum(1)
+        self.respelled = Speller(dict(zip(self.words, totals.tolist())))
         self._is_rare = totals <= RARE
         rare = table * self._is_rare[:, None]
         self._by_feature = torch.zeros(size, tags)
@@ -164,23 +183,21 @@ class Vocabulary:
         rows = [(numbers.setdefault(w, len(numbers)), tag, n) for (w, tag), n in pairs.items()]
         return cls(list(numbers), torch.tensor(rows), tags)
 
-    def encode(
-        self, sentences: Sequence[Words], tagging: Sequence[Sequence[int]] | None = None
-    ) -> Tokens:
-        """Given the ``tagging`` of training sentences, each token's own count is left out, so
-        that rare words are as uncertain in training as they will be in new text."""
-        if tagging is None:
-            types, of_token = self.encode_types(sentences)
-        else:
-            pairs = zip(chain.from_iterable(sentences), chain.from_iterable(tagging))
-            distinct, of_token = _distinct(list(pairs))
-            words, tags = zip(*distinct)
-            known = _numbers(map(self._word_numbers.__getitem__, words))
-            features, own = self._features[known], torch.eye(self.tags)[list(tags)]
-            scores = self._scores(features, own, own * self._is_rare[known, None])
-            types = Tokens(self._embedding[features], scores, [])
+    def encode(self, sentences: Sequence[Words]) -> Tokens:
+        types, of_token = self.encode_types(sentences)
         lengths = [len(sentence) for sentence in sentences]
         return Tokens(types.features[of_token], types.scores[of_token], lengths)
+
+    def corpus(self, sentences: Sequence[Words], tagging: Sequence[Sequence[int]]) -> Corpus:
+        """The training sentences. Each token's own count is left out, so that rare words are as
+        uncertain in training as they will be in new text."""
+        pairs = zip(chain.from_iterable(sentences), chain.from_iterable(tagging))
+        distinct, of_token = _distinct(list(pairs))
+        words, tags = zip(*distinct)
+        known = _numbers(map(self._word_numbers.__getitem__, words))
+        features, own = self._features[known], torch.eye(self.tags)[list(tags)]
+        scores = self._scores(features, own, own * self._is_rare[known, None])
+        return Corpus(self._embedding[features], scores, of_token.split(list(map(len, sentences))))
 
     def encode_types(self, sentences: Sequence[Words]) -> tuple[Tokens, Tensor]:
         """Each different word once, and which of them each token is."""
@@ -192,6 +209,13 @@ class Vocabulary:
         features, scores = (table.index_select(0, known.clamp_min(0)) for table in self._known)
         features[unknown], scores[unknown] = self._embedding.take(new), self._scores(new)
         return Tokens(features, scores, [len(words)]), of_token
+
+    @property
+    def whole_hyphens(self) -> bool:
+        """Whether the treebank writes *well-known* as one word."""
+        totals = torch.bincount(self.counts[:, 0], self.counts[:, 2]).tolist()
+        inside = sum(n for word, n in zip(self.words, totals) if "-" in word.strip("-"))
+        return inside >= sum(n for word, n in zip(self.words, totals) if word == "-")
 
     def classes(self) -> Tensor:
         """A number from 1 for the embeddings of frequent words and of endings; 0 for the rest."""
