@@ -5,6 +5,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -111,3 +112,13 @@ def test_a_study_reruns_without_training_or_probing(task):
     assert results.keys() == stored.keys()
     for name in "dynamics", "accuracy", "probe", "assumption", "baselines":
         assert_holds(results[name], stored[name])
+
+
+def test_results_for_a_file_that_is_now_read_otherwise_are_not_served():
+    (staged,) = Path("sweep/cache").glob("corpus-*")
+    table = pq.read_table(staged)
+    words = pa.array([[*own, "ID"] for own in table["words"].to_pylist()])
+    pq.write_table(table.set_column(2, "words", words), staged)
+    before = {file.name for file in Path("sweep/sentences").iterdir()}
+    assert len(sweep("sweep.toml").summary)
+    assert before == {file.name for file in Path("sweep/set-aside").glob("*.parquet")}

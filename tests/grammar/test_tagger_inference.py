@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.grammar.oracle import close
-from treeproj_fast.grammar import Settings, Tagger
+from treeproj_fast.grammar import Settings, Tagger, train_tagger
 from treeproj_fast.grammar.inference import lattice
 from treeproj_fast.grammar.tagger.hmm import prune_tags
 from treeproj_fast.grammar.weights.gaussians import MixtureChain
@@ -78,7 +78,7 @@ def path_weight(member, emissions, path):
 
 def check_against_enumeration(settings, device, sentences):
     tagger = random_tagger(settings).to(device)
-    member, expected_loss, gold, best = tagger.members[0], 0, [], []
+    member, expected_loss, gold, best, sure = tagger.members[0], 0, [], [], []
     for words in sentences:
         entries = torch.cartesian_prod(torch.arange(len(words)), torch.arange(3)).T
         emissions = member.lexicon(tagger.vocabulary.encode([words]), *entries)
@@ -93,6 +93,7 @@ def check_against_enumeration(settings, device, sentences):
                 posteriors[factor] += share
         products = [math.prod(posteriors[factor] for factor in own) for own in factors]
         best.append([TAGS[tag] for tag in paths[products.index(max(products))]])
+        sure += [posteriors[at, TAGS.index(tag)] for at, tag in enumerate(best[-1], 1)]
     loss, parameters = tagger.loss(sentences, gold), list(tagger.parameters())
     close(loss, expected_loss)
     for found, expected in zip(
@@ -100,6 +101,8 @@ def check_against_enumeration(settings, device, sentences):
     ):
         close(found, expected)
     assert tagger.tag(sentences, threshold=0.0) == best
+    tags, shares = zip(*tagger.decode(sentences, threshold=0.0))
+    assert list(tags) == best and list(itertools.chain(*shares)) == pytest.approx(sure, abs=1e-4)
 
 
 @pytest.mark.parametrize("settings", MODELS, ids=lambda settings: settings.model)
@@ -139,3 +142,17 @@ def test_a_very_long_sentence_stays_finite():
     (tags,) = tagger.tag([words])
     assert tags[300:303] == tags[2400:2403]
     assert 0 < float(tagger.loss([words], [tags]).detach()) < len(words) * math.log(3)
+
+
+@pytest.mark.parametrize("model", ["gm-lveg-s", "hmm"])
+def test_a_thousand_tags_that_share_transitions_are_told_apart(default_device, tmp_path, model):
+    """Each stem has its own tag, whose case follows from the word before."""
+    sentences = [
+        ([before, f"w{stem}"], [before, f"{case}{stem}"])
+        for stem in range(500)
+        for before, case in (("of", "G"), ("to", "D"))
+    ]
+    train_tagger(sentences, None, Settings(model, epochs=1, batch=32), out=tmp_path)
+    tagger, (words, tags) = Tagger.load(tmp_path, default_device), zip(*sentences[::25])
+    assert len(tagger.tags) == 1002
+    assert [each.tags for each in tagger.decode(words)] == list(tags)

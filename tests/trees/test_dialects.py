@@ -34,7 +34,7 @@ def save(tmp_path):
     [
         ("( (IP-MAT (NP-SBJ *exp*) (V snows)) (ID tale,7))", "(IP (V snows))"),
         (
-            "( (CODE <P_1>) (ID a,1))\n\n( (IP (CP (WNP-1 0) (C 0) (NP *T*-1) (NUM 0))\n"
+            "( (CODE <P_1>) (ID a,1))\n\n( (IP (CP (WNP-1 0) (C 0) (NUMP *T*-1) (NUM 0))\n"
             "  (CODE {COM:x}) (NPR-N-2 Egill) (META (A b))) (ID a,2))",
             "(IP (CP (NUM 0)) (NPR-N Egill))",
         ),

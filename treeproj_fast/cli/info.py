@@ -1,12 +1,15 @@
 """``treeproj info``: how the package was built, and what it runs on."""
 
+__lazy_modules__ = ["torch", "treeproj_fast", "treeproj_fast.kernels"]
+
+import torch
+
+from treeproj_fast import kernels
+from treeproj_fast.kernels import matmul
+
 
 def info() -> None:
     """Print the build, the instruction set, the matrix route and the devices."""
-    import torch
-
-    from treeproj_fast import kernels
-    from treeproj_fast.kernels import matmul
 
     cpu = torch.device("cpu")
     rates = ", ".join(f"{name} {rate:.0f}" for name, rate in matmul.rates().items())

@@ -1,11 +1,15 @@
 """``treeproj report``: a sweep's page and figures."""
 
+__lazy_modules__ = ["treeproj_fast.sweep", "treeproj_fast.sweep.page"]
+
 import sys
 from typing import Annotated
 
 import typer
 
 from treeproj_fast.cli import options as shared
+from treeproj_fast.sweep import report as write_report
+from treeproj_fast.sweep.page import choice_in_words
 
 
 def report(
@@ -24,8 +28,6 @@ def report(
     ] = 8,
 ) -> None:
     """Write DIR/report.html, one self-contained page, and DIR/figures/."""
-    from treeproj_fast.sweep import report as write_report
-    from treeproj_fast.sweep.page import choice_in_words
 
     written = write_report(
         folder,

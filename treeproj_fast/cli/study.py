@@ -1,22 +1,46 @@
 """``treeproj study``: the experiments of the tree-projection paper."""
 
+__lazy_modules__ = [
+    "treeproj_fast.models.tokens",
+    "treeproj_fast.projection.projector",
+    "treeproj_fast.studies",
+    "treeproj_fast.studies.conventions",
+    "treeproj_fast.studies.dynamics",
+    "treeproj_fast.studies.everything",
+    "treeproj_fast.studies.figures",
+    "treeproj_fast.studies.measures",
+    "treeproj_fast.studies.series",
+    "treeproj_fast.studies.tasks",
+    "treeproj_fast.sweep.outputs",
+]
+
 import functools
 import json
 import sys
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from treeproj_fast.cli import options as shared
+from treeproj_fast.models.tokens import SentenceError
+from treeproj_fast.projection.projector import Projector
+from treeproj_fast.studies import dynamics as over_training
+from treeproj_fast.studies import generalisation, measures, tasks, training
+from treeproj_fast.studies.conventions import baseline_table
+from treeproj_fast.studies.dynamics import trends
+from treeproj_fast.studies.everything import run_all
+from treeproj_fast.studies.figures import plot_dynamics
+from treeproj_fast.studies.measures import assumption_row, perturbation_row
 from treeproj_fast.studies.presets import PRESETS, Recipe, get_preset, require_positive
 from treeproj_fast.studies.rows import Row, table
+from treeproj_fast.studies.rows import sample as sampled
+from treeproj_fast.studies.series import each_model
+from treeproj_fast.studies.tasks import load_task, write_task
+from treeproj_fast.sweep.outputs import Outputs
 from treeproj_fast.trees import Sentence, Tree, located
-
-if TYPE_CHECKING:
-    from treeproj_fast.projection.projector import Projector
 
 app = typer.Typer(
     help="The tree-projection paper's experiments.", no_args_is_help=True, rich_markup_mode=None
@@ -52,7 +76,6 @@ Rate = Annotated[float | None, _option("The peak learning rate. Default: the pre
 @app.command("data")
 def export(dataset: Dataset, data: Data, out: Out) -> None:
     """Write a data set's train.tsv, val.tsv, gen.tsv and gold.trees, as the studies use them."""
-    from treeproj_fast.studies.tasks import load_task, write_task
 
     write_task(load_task(dataset, data), out)
 
@@ -95,7 +118,6 @@ def train(
         tree_loss=tree_loss,
         seed=seed,
     )
-    from treeproj_fast.studies import tasks, training
 
     task, report = tasks.load_task(dataset, data), functools.partial(_report, recipe.name)
     _show({"history": training.train(task, recipe, out, device=device, report=report)}, as_json)
@@ -114,15 +136,14 @@ def dynamics(
     as_json: shared.Json = False,
 ) -> None:
     """t_score and t_parseval over training, plotted in OUT/dynamics.png."""
-    from treeproj_fast.studies import dynamics as study
-    from treeproj_fast.studies.figures import plot_dynamics
-    from treeproj_fast.sweep.outputs import Outputs
 
     Outputs(out).require_free(["dynamics.png"])
     options: dict[str, Any] = {"sample": sample, "encoding": encoding, "device": device}
-    points = study.dynamics(models, gold, out, thresholds, per_checkpoint=per_checkpoint, **options)
+    points = over_training.dynamics(
+        models, gold, out, thresholds, per_checkpoint=per_checkpoint, **options
+    )
     plot_dynamics(points, out / "dynamics.png")
-    _show({"dynamics": points, "trends": study.trends(points)}, as_json)
+    _show({"dynamics": points, "trends": over_training.trends(points)}, as_json)
 
 
 @app.command()
@@ -141,10 +162,8 @@ def generalise(
     as_json: shared.Json = False,
 ) -> None:
     """Correlate generalisation with in-domain accuracy, t_score and t_parseval."""
-    from treeproj_fast.studies import generalisation
-    from treeproj_fast.studies.dynamics import dynamics
 
-    points = dynamics(
+    points = over_training.dynamics(
         models, gold, out, thresholds, sample=sample, encoding=encoding, device=device
     )
     if accuracies:
@@ -168,8 +187,6 @@ def probe(
     """Train a probe on each model, and set its held-out F1 beside the projection's."""
     recipe = _changed(get_preset(preset, "cogs").probe, steps=steps, seed=seed)
     sentences = _read(gold, sample, seed, encoding, "trees")
-    from treeproj_fast.studies import measures
-    from treeproj_fast.studies.dynamics import trends
 
     measure = functools.partial(measures.probe_row, recipe=recipe)
     rows = _each(models, gold, sentences, threshold, device, measure)
@@ -191,7 +208,6 @@ def perturb(
 ) -> None:
     """Compare noise inside a word's constituent with noise as far away outside it."""
     sentences = _read(file, sample, seed, encoding, format)
-    from treeproj_fast.studies.measures import perturbation_row
 
     measure = functools.partial(perturbation_row, variance=variance, seed=seed)
     _show({"perturbation": _each(models, file, sentences, threshold, device, measure)}, as_json)
@@ -213,7 +229,6 @@ def assumption(
 ) -> None:
     """Check Assumption 1, and give the bound of Theorem 1."""
     sentences = _read(file, sample, seed, encoding, format)
-    from treeproj_fast.studies.measures import assumption_row
 
     measure = functools.partial(assumption_row, spans=spans, contexts=contexts, seed=seed)
     _show({"assumption": _each(models, file, sentences, threshold, device, measure)}, as_json)
@@ -230,14 +245,11 @@ def baselines(
     as_json: shared.Json = False,
 ) -> None:
     """Table 3: projections against random, left- and right-branching trees."""
-    from treeproj_fast.studies.conventions import baseline_table
 
     sentences = _read(gold, None, seed, encoding, "trees")
     trees = [sentence.tree for sentence in sentences if sentence.tree is not None]
     projected: list[Tree] | None = None
     if model:
-        from treeproj_fast.projection.projector import Projector
-
         projector = Projector.from_pretrained(model, device=device)
         _require_tokens(projector, gold, sentences)
         projected = projector.parse(trees, threshold)
@@ -260,8 +272,6 @@ def everything(
     """Train every run of a preset and do every experiment. Run it again to resume."""
     chosen = get_preset(preset, dataset)
     chosen = chosen if seeds is None else replace(chosen, seeds=seeds)
-    from treeproj_fast.studies.everything import run_all
-    from treeproj_fast.studies.tasks import load_task
 
     results = run_all(load_task(dataset, data), chosen, out, device=device, report=_report)
     by_checkpoint = () if as_json else ("dynamics", "probe")
@@ -278,7 +288,6 @@ def _changed(recipe: Recipe, **fields: Any) -> Recipe:
 def _read(
     file: str | Path, count: int | None, seed: int, encoding: str, format: str | None
 ) -> list[Sentence]:
-    from treeproj_fast.studies.rows import sample
 
     sentences = shared.read_input(str(file), encoding, format)
     if not sentences:
@@ -286,11 +295,10 @@ def _read(
     if count is None:
         return sentences
     require_positive(sample=count)
-    return sample(sentences, count, seed)
+    return sampled(sentences, count, seed)
 
 
 def _require_tokens(projector: "Projector", file: str | Path, sentences: list[Sentence]) -> None:
-    from treeproj_fast.models.tokens import SentenceError
 
     for sentence, tokens in zip(sentences, projector.tokenize(_given(sentences))):
         if isinstance(tokens, SentenceError):
@@ -309,7 +317,6 @@ def _each(
     device: str | None,
     measure: Callable[["Projector", list[Any], int], Row],
 ) -> list[Row]:
-    from treeproj_fast.studies.series import each_model
 
     rows = []
     for source, projector in each_model(models, device):

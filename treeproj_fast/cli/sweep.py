@@ -1,9 +1,13 @@
 """``treeproj sweep``: checkpoints x corpora x thresholds x layers."""
 
+__lazy_modules__ = ["treeproj_fast"]
+
 import sys
 from typing import Annotated
 
 import typer
+
+from treeproj_fast import sweep as sweeps
 
 FAILURES_STATUS = 3
 _FAILURES_SHOWN = 5
@@ -28,7 +32,6 @@ def sweep(
 
     The exit status is 3 if a checkpoint or a sentence failed and the rest was done.
     """
-    from treeproj_fast import sweep as sweeps
 
     checked = sweeps.SweepConfig.read(config)
     if dry_run:

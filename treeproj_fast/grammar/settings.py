@@ -123,13 +123,20 @@ class Pruning:
     threshold: float = 1e-4
     k_best: int | None = None
     components: float = 0.0
-    limit: int | None = 1000
+    limit: int | None = 300
 
     def __post_init__(self) -> None:
         _require("threshold", self.threshold, 0, 1)
         _require("k_best", self.k_best, 1, 100_000)
         _require("limit", self.limit, 1, 1 << 20)
         _require("the component cutoff", self.components, 0, 1)
+
+    @property
+    def anchors_a_word(self) -> int | None:
+        """``limit`` is for the default threshold, and grows as a forest does under a lower one."""
+        if self.limit is None or not self.threshold:
+            return None
+        return round(min(self.limit * max(Pruning.threshold / self.threshold, 1) ** 0.5, 1 << 20))
 
 
 def require_precision(precision: str) -> None:

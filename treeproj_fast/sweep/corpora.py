@@ -20,7 +20,7 @@ from treeproj_fast.formats import DamagedError
 from treeproj_fast.sweep.config import SweepConfig
 from treeproj_fast.sweep.digests import MEANING, content_digest, digest
 from treeproj_fast.sweep.paths import expand
-from treeproj_fast.sweep.tables import read_group, read_notes, write_table
+from treeproj_fast.sweep.tables import read_group, read_notes, read_table, write_table
 from treeproj_fast.trees import BASELINES, MAX_WORDS, Counts, Reference, Sentence, Text, Tree
 from treeproj_fast.trees.reading import file_format, iter_sentences
 from treeproj_fast.trees.spans import NO_LABEL
@@ -110,10 +110,11 @@ def _open(config: SweepConfig, name: str, cache: Path) -> tuple[Corpus, pa.Table
     # Such text was once read with a space after every word, which gave other results.
     as_written = ["as written"] if format == "conllu" else []
     key = digest(MEANING, content_digest([path]), options, *as_written)
-    staged = cache / f"corpus-{key}.parquet"
+    staged, before = cache / f"corpus-{key}.parquet", None
     with suppress(FileNotFoundError, DamagedError):
         if (notes := read_notes(staged)).get("columns") == _SCHEMA.names:
             return Corpus(name, key, staged, **notes["facts"]), None
+        before = read_table(staged, ["words"])[0]["words"].to_pylist()
 
     rngs = random.Random(config.seed), random.Random(config.seed)
     rows = (_row(index, sentence, *rngs) for index, sentence in _sampled(config, path))
@@ -122,6 +123,10 @@ def _open(config: SweepConfig, name: str, cache: Path) -> tuple[Corpus, pa.Table
     if not len(table):
         raise ValueError(f"corpora: {name} holds no sentence")
     table = table.sort_by("order").drop_columns("order")
+    if before is not None and before != table["words"].to_pylist():
+        # An earlier release read other words here, so its results are not these.
+        key = digest(key, "read anew")
+        staged = cache / f"corpus-{key}.parquet"
     short = int((pc.list_value_length(table["words"]).to_numpy() < EXAMPLE_WORDS).sum())
     example = min(short, len(table) - 1) // config.shard_size
     gold = format == "trees"

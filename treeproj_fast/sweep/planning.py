@@ -1,5 +1,7 @@
 """From a config to the work that it stands for. Every mistake in the config shows here."""
 
+__lazy_modules__ = ["treeproj_fast.models.paper"]
+
 import functools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 from tqdm import tqdm
 
+from treeproj_fast.models.paper import require_layout
 from treeproj_fast.projection.options import Setting, resolve_settings
 from treeproj_fast.sweep.config import HALF, ConfigLike, SweepConfig, as_config
 from treeproj_fast.sweep.corpora import Corpus, find_corpora
@@ -156,8 +159,6 @@ def _inspect(model: Model, known: Known | None) -> None:
 def _with_layout(source: Source, files: Known) -> Source:
     if not source.words:
         return source
-
-    from treeproj_fast.models.paper import require_layout
 
     causal = files.causal if source.causal is None else source.causal
     if source.place.deleted:  # where the keys were never read, it was scored as bidirectional

@@ -1,12 +1,26 @@
 """The checkpoints that a config names: finding, identifying and loading them."""
 
+__lazy_modules__ = [
+    "huggingface_hub",
+    "torch",
+    "treeproj_fast.models.checkpoints",
+    "treeproj_fast.models.loading",
+    "treeproj_fast.models.paper",
+]
+
 import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import torch
+from huggingface_hub import hf_hub_download
+
+from treeproj_fast.models.checkpoints import WordTokenizer, load_state_dict, read_state_dict
+from treeproj_fast.models.loading import load_pretrained, named_dtype, stored_depth
+from treeproj_fast.models.paper import causal_by_keys, encoder_depth
 from treeproj_fast.sweep.config import ModelEntry, SweepConfig
 from treeproj_fast.sweep.digests import content_digest
 from treeproj_fast.sweep.paths import (
@@ -20,11 +34,6 @@ from treeproj_fast.sweep.paths import (
 )
 from treeproj_fast.sweep.store import Known
 from treeproj_fast.trees import read_lines, read_sentences
-
-if TYPE_CHECKING:
-    import torch
-
-    from treeproj_fast.models.checkpoints import WordTokenizer
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _TRAINERS_FILE = re.compile(r"\.|optimizer|scheduler|scaler|rng_state|train|events\.|README")
@@ -66,9 +75,6 @@ class Source:
 
     def inspect(self, stamp: str) -> Known:
         """All that a sweep must know of the files, but for their digest."""
-        from treeproj_fast.models.checkpoints import read_state_dict
-        from treeproj_fast.models.loading import stored_depth
-        from treeproj_fast.models.paper import causal_by_keys, encoder_depth
 
         if not self.words:
             return Known(stamp, stored_depth(self.place.where, self.place.commit))
@@ -76,8 +82,6 @@ class Source:
         return Known(stamp, encoder_depth(state), bare=True, causal=causal_by_keys(state))
 
     def load(self, device: "torch.device") -> tuple[Any, Any]:
-        from treeproj_fast.models.checkpoints import load_state_dict
-        from treeproj_fast.models.loading import load_pretrained, named_dtype
 
         if self.words:
             if self.device_map:
@@ -159,8 +163,6 @@ def _on_hub(config: SweepConfig, key: str, name: str, revision: str | None, file
     if not _HUB_NAME.fullmatch(name) or config.locate(name.split("/")[0]).exists():
         raise ValueError(absent)
 
-    from huggingface_hub import hf_hub_download
-
     try:
         return Place(name, Path(hf_hub_download(name, file, revision=revision)).parent.name)
     except Exception as error:
@@ -169,7 +171,6 @@ def _on_hub(config: SweepConfig, key: str, name: str, revision: str | None, file
 
 
 def _word_tokenizer(config: SweepConfig, entry: ModelEntry) -> "WordTokenizer":
-    from treeproj_fast.models.checkpoints import WordTokenizer
 
     if entry.vocabulary:
         lines = read_lines(config.locate(entry.vocabulary), config.encoding)

@@ -55,9 +55,10 @@ class Blocks:
         """A tree that lacks a ')' takes in those after it, so they are read again."""
         lines = broken.lines
         starts = [at for at, line in enumerate(lines) if at and line.startswith("(")]
-        if starts:
-            at = next((at for at in starts if not lines[at - 1].strip()), starts[0])
-            self._returned.extendleft(reversed(list(enumerate(lines[at:], broken.first + at))))
+        at = next((at for at in starts if not lines[at - 1].strip()), [*starts, len(lines)][0])
+        while not lines[at - 1].strip():
+            at -= 1
+        self._returned.extendleft(reversed(list(enumerate(lines[at:], broken.first + at))))
 
     def _next(self) -> tuple[int, str] | None:
         return self._returned.popleft() if self._returned else next(self._rows, None)

@@ -49,9 +49,8 @@ def plain_tag(label: str) -> str:
 def is_trace(word: str, label: str, historical: bool) -> bool:
     """Whether this leaf, which is under no ``-NONE-``, stands for no word."""
     if historical:
-        return bool(_HISTORICAL_TRACE.fullmatch(word)) and not (
-            label.startswith(_LITERAL) or word.startswith("0-0")
-        )
+        is_literal = word.startswith("0-0") or (len(word) == 1 and label.startswith(_LITERAL))
+        return bool(_HISTORICAL_TRACE.fullmatch(word)) and not is_literal
     return bool(_TRACE.fullmatch(word) and _PHRASE.match(label))
 
 

@@ -17,7 +17,7 @@ _OTHER_FORMATS = {
     "conllu": re.compile(r"# (global\.columns|sent_id|newdoc)\b|1(\t[^\t]+){5,}$"),
 }
 # A word of lower-case letters with punctuation attached, or a contraction in one piece.
-_ATTACHED = re.compile(r"[^\W\dA-Z_]{2}([,;?!](\s|$)|(?<!etc)(?<=[a-z]{3})\.[\"”’)]?\s*$|n['’]t\b)")
+_ATTACHED = re.compile(r"[a-z]{2}([,;?!](\s|$)|n['’]t\b)|(?<!\S)(?!etc)[a-z]{3,}\.[\"”’)]?\s*$")
 _DETACHED = re.compile(r"\s[,.?!](\s|$)")
 _UNSEGMENTED = (
     "this line seems to lack spaces between its words, and only white space splits it; "

@@ -220,7 +220,7 @@ struct Prune : Kernel {
 
    private:
     static constexpr float kEmpty = -1e6f, kRounder = 12582912.0f;
-    static constexpr Index kShortSentence = 50, kLongSentence = 128, kAnchorsASpan = 32;
+    static constexpr Index kShortSentence = 20, kLongSentence = 128, kAnchorsASpan = 6;
 
     struct Split {
       Int end;

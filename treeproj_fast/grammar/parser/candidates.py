@@ -32,7 +32,7 @@ def prune(
             TRUST * scores,
         )
     anchors, _ = pcfg.prune(
-        scores, tokens.lengths, threshold, guides, pruning.limit if pruning else None
+        scores, tokens.lengths, threshold, guides, pruning.anchors_a_word if pruning else None
     )
     if pruning and pruning.k_best:
         for at, (keys, own) in enumerate(zip(anchors, tokens.scores.split(tokens.lengths))):
