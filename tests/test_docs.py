@@ -1,5 +1,6 @@
 """The manual's Python examples run, and its links lead somewhere."""
 
+import importlib
 import re
 from pathlib import Path
 
@@ -7,11 +8,12 @@ import pytest
 
 from tests.grammar import toy
 from tests.shared_data import from_hub
+from treeproj_fast.grammar import Settings, train_grammar
 from treeproj_fast.models.checkpoints import WordTokenizer, save_checkpoint
 from treeproj_fast.models.paper import PaperEncoder
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def a_training_run():
@@ -25,8 +27,21 @@ def a_training_run():
     return {"model": model, "tokenizer": tokenizer, "sentences": trees, "batches": range(500)}
 
 
+def a_treebank():
+    pytest.importorskip("matplotlib")
+    Path("gold.mrg").write_text("".join(f"{tree}\n" for tree in toy.treebank(4)))
+    return {}
+
+
+def a_grammar():
+    pytest.importorskip("spacy")
+    importlib.import_module("treeproj_fast.spacy_component")  # a checkout has no entry point
+    train_grammar(toy.treebank(20), None, Settings("pcfg"), out="my-grammar")
+    return {}
+
+
 # The files and variables that a page's examples take for granted.
-GIVEN = {"sweeps.md": a_training_run}
+GIVEN = {"sweeps.md": a_training_run, "tree-likeness.md": a_treebank, "text.md": a_grammar}
 
 
 def examples(page):
