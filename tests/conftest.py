@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -6,7 +8,7 @@ from treeproj_fast import kernels
 
 settings.register_profile(
     "quick",
-    max_examples=25,
+    max_examples=3 if "tests.simulated_gpu" in sys.modules else 25,
     deadline=None,
     derandomize=True,
     database=None,

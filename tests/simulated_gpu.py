@@ -6,6 +6,7 @@ been worked out.
 """
 
 import contextlib
+import itertools
 import types
 
 import pytest
@@ -158,6 +159,18 @@ _CUDA = {
 }
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cases", type=int, help="run only this many cases of each test")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """The simulation is slow, and a tensor's place seldom depends on the case."""
+    if most := config.getoption("--cases"):
+        cases = itertools.groupby(items, lambda item: item.function)
+        items[:] = [item for _, own in cases for item in itertools.islice(own, most)]
+
+
 def pytest_load_initial_conftests():
     import torch._dynamo  # probes for a real GPU as it loads
 
@@ -165,6 +178,7 @@ def pytest_load_initial_conftests():
         setattr(torch.cuda, name, lambda *args, value=value, **kwargs: value)
     # A checkpoint reads its tensors' devices where the marks do not show, and again where they do.
     checkpoint._allowed_determinism_checks_to_fns["default"] = lambda tensor: tensor.shape
+    torch.backends.cudnn.enabled = False
     torch.cuda.Stream = types.SimpleNamespace
     torch.accelerator.current_stream = torch.cuda.current_stream
     steps.Graphs = Unrecorded

@@ -166,6 +166,17 @@ def test_a_parser_learns_from_context_and_loads_from_its_folder_alone(tmp_path, 
     close(loaded.loss(test[:2]), loaded.loss(test[:2], Pruning(1e-9)), 1e-3)
 
 
+def test_a_step_of_fine_tuning_on_each_device(default_device, encoder):
+    trees, chosen = toy.treebank(3), Settings(encoder=encoder, epochs=1)
+    grammar = train_grammar(trees, trees, chosen, device=default_device)
+    tagger = train_tagger(toy.tagged(trees), None, chosen, device=default_device)
+    words, tags = zip(*toy.tagged(trees))
+    found = [grammar.loss(trees, Pruning()), tagger.loss(words, tags)]
+    sum(found).backward()
+    close(found[0], grammar.cpu().loss(trees, Pruning()), 1e-2)
+    close(found[1], tagger.cpu().loss(words, tags), 1e-2)
+
+
 def test_a_killed_fine_tuning_resumes_to_the_same_model(encoder, tmp_path):
     trees, chosen = toy.treebank(8), Settings(encoder=encoder, epochs=2)
 

@@ -1,5 +1,7 @@
 """Layers over sentences that lie end to end, in the forms that are quick on a CPU."""
 
+from typing import Self
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -21,6 +23,9 @@ class BiLstm(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.onward, self.backward = (nn.LSTM(inputs, outputs // 2) for _ in range(2))
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train()  # it has no dropout, and in eval mode cuDNN gives no gradient
 
     def forward(self, rows: Tensor, lengths: Ints) -> Tensor:
         starts, left, batches = starts_of(lengths), np.argsort(-lengths, kind="stable"), []
