@@ -9,7 +9,6 @@ __lazy_modules__ = ["filelock", "safetensors", "safetensors.torch"]
 
 import hashlib
 import json
-import mmap
 import os
 import shutil
 import uuid
@@ -122,13 +121,13 @@ def write_tensors(
         except safetensors.SafetensorError as error:
             raise OSError(None, str(error)) from None
         draft.chmod(mode)
-        with draft.open("rb+") as file, mmap.mmap(file.fileno(), 0) as data:
-            start = data.find(blank.encode())
-            data[start : start + len(blank)] = _around(data, blank).encode()
-
-
-def pack_tensors(tensors: Mapping[str, Tensor]) -> bytes:
-    return safetensors.torch.save(_apart(tensors))
+        with draft.open("rb+") as file:
+            header = (size := file.read(8)) + file.read(int.from_bytes(size, "little"))
+            start = header.index(blank.encode())
+            file.seek(start + len(blank))
+            digest = hashlib.file_digest(file, lambda: hashlib.sha256(header[:start]))
+            file.seek(start)
+            file.write(digest.hexdigest()[: len(blank)].encode())
 
 
 def _apart(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -221,7 +220,7 @@ def _of_fields(fields: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(fields).encode()).hexdigest()[:32]
 
 
-def _around(data: bytes | mmap.mmap, checksum: str) -> str:
+def _around(data: bytes, checksum: str) -> str:
     start, view = data.find(checksum.encode()), memoryview(data)
     digest = hashlib.sha256(view[:start])
     digest.update(view[start + len(checksum) :])

@@ -20,6 +20,7 @@ from treeproj_fast.grammar.parser.candidates import prune
 from treeproj_fast.grammar.tagger.training import accuracy
 from treeproj_fast.grammar.words.layers import BiLstm
 from treeproj_fast.grammar.words.vocabulary import Reading
+from treeproj_fast.models import word_states
 from treeproj_fast.models.word_states import WordStates
 from treeproj_fast.trees import Tree, evalb
 
@@ -115,6 +116,15 @@ def test_word_states_are_the_models_own(default_device, tmp_path, model_type, is
     with torch.no_grad():
         close(states(sentences), torch.stack(expected))
     assert list(states._is_native.values()) == [is_native]
+
+
+def test_activations_that_are_computed_again_give_the_same_gradients(encoder, monkeypatch):
+    states, found = WordStates.from_pretrained(encoder), []
+    for rows in (8, 800):
+        monkeypatch.setitem(word_states._KEPT_ROWS, "cpu", rows)
+        loss = states([["the", "man"], ["knew"], ["put", "on", "the"]])[:, 0].sum()
+        found.append(torch.autograd.grad(loss, [w for w in states.parameters() if w.requires_grad]))
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
 
 
 def test_the_bilstm_reads_each_sentence_alone(default_device):

@@ -58,13 +58,14 @@ def reserved(folder: Path) -> AbstractContextManager[None]:
 
 def write(folder: Path, description: Description, tensors: dict[str, Tensor]) -> None:
     """The folder must be ``reserved``."""
-    data = formats.pack_tensors(tensors)
-    description.weights = _name_of(data)
-    formats.write_bytes(folder / description.weights, data)
+    formats.write_tensors(unnamed := folder / ".weights.safetensors.unnamed.draft", tensors)
+    with unnamed.open("rb") as file:
+        description.weights = _name_of(hashlib.file_digest(file, "sha256").hexdigest())
+    unnamed.replace(folder / description.weights)
     description.format().write(folder / "model.json", description)
-    for file in folder.iterdir():
-        if _WEIGHTS.fullmatch(file.name) and file.name != description.weights:
-            file.unlink()
+    for old in folder.iterdir():
+        if _WEIGHTS.fullmatch(old.name) and old.name != description.weights:
+            old.unlink()
 
 
 def read[Told: Description, Model](
@@ -77,7 +78,8 @@ def read[Told: Description, Model](
     description = told.format().read(path)
     if not _WEIGHTS.fullmatch(name := description.weights):
         raise formats.DamagedError(path, "it names no file of weights")
-    if _name_of(data := Path(folder, name).read_bytes()) != name:
+    data = Path(folder, name).read_bytes()
+    if _name_of(hashlib.sha256(data).hexdigest()) != name:
         raise formats.DamagedError(Path(folder, name), "it does not match the digest in its name")
     try:
         return build(description, safetensors.torch.load(data))
@@ -103,8 +105,8 @@ def _local(folder: Folder) -> Folder:
         ) from None
 
 
-def _name_of(data: bytes) -> str:
-    return f"weights-{hashlib.sha256(data).hexdigest()[:16]}.safetensors"
+def _name_of(digest: str) -> str:
+    return f"weights-{digest[:16]}.safetensors"
 
 
 class _Progress(msgspec.Struct):

@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers.initialization import no_init_weights
 
 from treeproj_fast.batching import Ints, padded_slices, ranges, starts_of
@@ -33,6 +34,8 @@ from treeproj_fast.trees import MAX_WORDS, plain_words
 # The blocks that are read, as shares of the depth. Syntax is clearest there, and the rest go.
 _DEPTHS = (2 / 6, 3 / 6, 4 / 6, 5 / 6)
 _ROWS = {"cpu": 2048, "cuda": 32768}
+# Under autograd, the activations of further rows are computed again in the backward pass.
+_KEPT_ROWS = {"cpu": 768, "cuda": 32768}
 _PACKED_WEIGHT_BYTES = 512 << 20
 
 type Pass = Callable[[Tensor, Tensor, Ints], Iterable[Tensor]]
@@ -99,11 +102,22 @@ class WordStates(nn.Module):
         windows, rows, counts = self._windows(sentences, live.max_tokens)
         lengths, run, parts = np.array(list(map(len, windows))), self._pass(live), []
         order = np.argsort(-lengths, kind="stable")
-        for part in padded_slices(lengths[order], lambda _: _ROWS[live.device.type], _alike):
-            own = order[part]
+        room = limit = (_KEPT_ROWS if self._is_learning() else _ROWS)[live.device.type]
+
+        mark = torch.empty(0, device=live.device)  # tells a checkpoint whose dropout to replay
+
+        def states(own: Ints) -> Tensor:
             found = run(*_padded([windows[at] for at in own], live.device), lengths[own])
-            normal = (F.layer_norm(each, each.shape[1:]) for each in found)
-            parts.append(functools.reduce(torch.add, normal))
+            return functools.reduce(torch.add, (F.layer_norm(x, x.shape[1:]) for x in found))
+
+        for part in padded_slices(lengths[order], lambda _: limit, _alike):
+            own = order[part]
+            size = len(own) * int(lengths[own[0]])
+            if self._is_learning() and size > room:
+                parts.append(checkpoint(lambda _, own=own: states(own), mark, use_reentrant=False))
+            else:
+                parts.append(states(own))
+                room -= size
         rows = np.argsort(ranges(starts_of(lengths)[order], lengths[order]))[rows]
         index, starts = (torch.from_numpy(a).to(live.device) for a in (rows, starts_of(counts)))
         return F.embedding_bag(index, torch.cat(parts), starts, mode="mean") / len(self._depths)
@@ -140,9 +154,12 @@ class WordStates(nn.Module):
             done += len(starts) * len(windows[-1])
         return windows, np.concatenate(rows), np.concatenate(counts)
 
+    def _is_learning(self) -> bool:
+        return torch.is_grad_enabled() and any(p.requires_grad for p in self.parameters())
+
     def _pass(self, live: LiveModel) -> Pass:
         bf16 = self.bf16 and bf16_pays(live.device)
-        if torch.is_grad_enabled() and any(p.requires_grad for p in self.parameters()):
+        if self._is_learning():
             return functools.partial(self._own_pass, DifferentiableProducts(live.device, bf16=bf16))
         products = Products(live.device, bf16=bf16, cache=WeightCache(_PACKED_WEIGHT_BYTES))
         if live.device not in self._is_native:
