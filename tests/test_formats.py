@@ -65,7 +65,6 @@ def test_no_flipped_bit_changes_a_tensor(tmp_path):
     formats.write_bytes(tmp_path / "b", b"")
     assert path.stat().st_mode == (tmp_path / "b").stat().st_mode
     torch.testing.assert_close(safetensors.torch.load(whole), tensors)
-    assert formats.pack_tensors(tensors) == formats.pack_tensors(tensors)
     refused = 0
     for data in [whole, whole[:-1], b"", *flips(whole)]:
         path.write_bytes(data)

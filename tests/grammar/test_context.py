@@ -159,11 +159,12 @@ def told_by_the_last_word(size, seed):
     return trees
 
 
-@pytest.mark.parametrize("options", [{"freeze": True, "model": "lvg-d"}, {"members": 2}])
+@pytest.mark.parametrize("options", [{"freeze": True}, {"members": 2}])
 def test_a_parser_learns_from_context_and_loads_from_its_folder_alone(tmp_path, options):
     name = save_encoder(tmp_path / "encoder", num_hidden_layers=1)
     test = told_by_the_last_word(10, 1)
-    chosen = Settings(encoder=name, epochs=4, batch=3, rate=2, **options)
+    # With one subtype, no latent state can carry the last word to the phrase.
+    chosen = Settings("lvg-d", subtypes=1, encoder=name, epochs=12, batch=3, rate=2, **options)
     grammar = train_grammar(told_by_the_last_word(30, 0), None, chosen, out=tmp_path / "out")
     before = WordStates.from_pretrained(name).state_dict()
     after = grammar.context.encoder.state_dict()

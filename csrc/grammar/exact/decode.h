@@ -253,7 +253,8 @@ struct ChartDecode : ChartKernel {
       const auto [step, left] = choice(span, kBase, node.symbol);
       node.is_tag = node.start == node.end;
       out[count++] = node;
-      if (node.is_tag || step < 0) continue;
+      // Spans that a damaged table lays over each other hold each other's splits.
+      if (node.is_tag || step < 0 || left < 0 || left >= node.end - node.start) continue;
       stack[depth++] = {steps[step].right, node.start + left + 1, node.end, false};
       stack[depth++] = {steps[step].left, node.start, node.start + left, false};
     }

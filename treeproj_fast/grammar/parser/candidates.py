@@ -12,8 +12,9 @@ from treeproj_fast.grammar.rules.pcfg import Pcfg
 from treeproj_fast.grammar.settings import Pruning
 from treeproj_fast.grammar.words.vocabulary import Tokens, Words
 
-TRUST = 0.4
-"""Pruning scales an encoder's scores by this, since they are surer than they are right."""
+# Pruning scales an encoder's scores, since they are surer than they are right. Training is quicker
+# with fewer rivals, and always has the gold tree.
+_TRUST, _TRUST_IN_TRAINING = 0.25, 0.4
 _SUREST = 10.0
 
 type Guides = Sequence[Tensor] | None
@@ -26,10 +27,11 @@ def prune(
     """Each sentence's anchor keys. They may hold no whole tree."""
     threshold, scores = pruning.threshold if pruning else 0.0, tokens.candidate_scores
     if tokens.reading is not None:
-        own = _encoders_guides(tokens)
+        trust = _TRUST_IN_TRAINING if tokens.reading.scores.requires_grad else _TRUST
+        own = _encoders_guides(tokens, trust)
         guides, scores = (
             own if guides is None else list(map(torch.add, own, guides)),
-            TRUST * scores,
+            trust * scores,
         )
     anchors, _ = pcfg.prune(
         scores, tokens.lengths, threshold, guides, pruning.anchors_a_word if pruning else None
@@ -41,10 +43,10 @@ def prune(
     return anchors
 
 
-def _encoders_guides(tokens: Tokens) -> list[Tensor]:
+def _encoders_guides(tokens: Tokens, trust: float) -> list[Tensor]:
     """The log odds that a span of two words or more has any symbol."""
     assert tokens.reading is not None and tokens.reading.spans is not None
-    odds = (TRUST * tokens.reading.spans.detach().logsumexp(1).cpu()).clamp(-_SUREST, _SUREST)
+    odds = (trust * tokens.reading.spans.detach().logsumexp(1).cpu()).clamp(-_SUREST, _SUREST)
     guides = [torch.zeros(n, n) for n in tokens.lengths]
     for guide, own in zip(guides, odds.split([n * (n + 1) // 2 for n in tokens.lengths])):
         guide.masked_scatter_(torch.ones_like(guide, dtype=torch.bool).triu_(), own)
