@@ -32,7 +32,7 @@ PARSERS = {
     "tuned": ("ptb-sample", "bert", [], 93.0),
     "frozen": ("ptb-sample", "bert", ["--freeze"], 91.5),
     "small": ("ptb-sample", "minilm", [], 90.0),
-    "craft": ("craft", "bert", ["--freeze", "--epochs", "1"], 90.0),
+    "craft": ("craft", "bert", ["--freeze"], 90.0),
 }
 
 

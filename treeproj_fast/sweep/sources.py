@@ -1,12 +1,6 @@
 """The checkpoints that a config names: finding, identifying and loading them."""
 
-__lazy_modules__ = [
-    "huggingface_hub",
-    "torch",
-    "treeproj_fast.models.checkpoints",
-    "treeproj_fast.models.loading",
-    "treeproj_fast.models.paper",
-]
+__lazy_modules__ = ["huggingface_hub", "torch", "treeproj_fast.models"]
 
 import functools
 import re
@@ -15,12 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import torch
-from huggingface_hub import hf_hub_download
 
-from treeproj_fast.models.checkpoints import WordTokenizer, load_state_dict, read_state_dict
-from treeproj_fast.models.loading import load_pretrained, named_dtype, stored_depth
-from treeproj_fast.models.paper import causal_by_keys, encoder_depth
+from treeproj_fast.models import checkpoints, loading, paper
 from treeproj_fast.sweep.config import ModelEntry, SweepConfig
 from treeproj_fast.sweep.digests import content_digest
 from treeproj_fast.sweep.paths import (
@@ -66,7 +58,7 @@ class Source:
     group: str
     place: Place
     tokenizer: Place | None
-    words: "WordTokenizer | None"
+    words: "checkpoints.WordTokenizer | None"
     """For a bare state dict, which records none of this and the next two."""
     heads: int | None
     causal: bool | None
@@ -77,23 +69,27 @@ class Source:
         """All that a sweep must know of the files, but for their digest."""
 
         if not self.words:
-            return Known(stamp, stored_depth(self.place.where, self.place.commit))
-        state = read_state_dict(self.place.where)
-        return Known(stamp, encoder_depth(state), bare=True, causal=causal_by_keys(state))
+            return Known(stamp, loading.stored_depth(self.place.where, self.place.commit))
+        state = checkpoints.read_state_dict(self.place.where)
+        return Known(
+            stamp, paper.encoder_depth(state), bare=True, causal=paper.causal_by_keys(state)
+        )
 
     def load(self, device: "torch.device") -> tuple[Any, Any]:
 
         if self.words:
             if self.device_map:
                 raise ValueError("device_map: only for Hugging Face models")
-            found = load_state_dict(
+            found = checkpoints.load_state_dict(
                 self.place.where, self.words, heads=self.heads, causal=self.causal
             )
-            dtype = None if self.dtype == "auto" else named_dtype(self.dtype)
+            dtype = None if self.dtype == "auto" else loading.named_dtype(self.dtype)
             return found.encoder().to(device, dtype), self.words
         other = (self.tokenizer.where, self.tokenizer.commit) if self.tokenizer else None
         options = {"dtype": self.dtype, "device_map": self.device_map}
-        return load_pretrained(self.place.where, device, self.place.commit, other, **options)
+        return loading.load_pretrained(
+            self.place.where, device, self.place.commit, other, **options
+        )
 
 
 def find_sources(config: SweepConfig, known: Mapping[str, Known] = {}) -> list[Source]:
@@ -164,18 +160,20 @@ def _on_hub(config: SweepConfig, key: str, name: str, revision: str | None, file
         raise ValueError(absent)
 
     try:
-        return Place(name, Path(hf_hub_download(name, file, revision=revision)).parent.name)
+        return Place(
+            name, Path(huggingface_hub.hf_hub_download(name, file, revision=revision)).parent.name
+        )
     except Exception as error:
         at = f" at revision {revision}" if revision else ""
         raise ValueError(f"{absent}, nor one on the hub{at} ({describe(error)})") from error
 
 
-def _word_tokenizer(config: SweepConfig, entry: ModelEntry) -> "WordTokenizer":
+def _word_tokenizer(config: SweepConfig, entry: ModelEntry) -> "checkpoints.WordTokenizer":
 
     if entry.vocabulary:
         lines = read_lines(config.locate(entry.vocabulary), config.encoding)
         words = [line.strip() for line in lines if line.strip()]
-        return WordTokenizer(words, entry.split_punctuation)
+        return checkpoints.WordTokenizer(words, entry.split_punctuation)
     if not entry.vocabulary_from:
         raise ValueError(
             f"{entry.path} names bare state dicts, which hold no vocabulary; "
@@ -186,7 +184,7 @@ def _word_tokenizer(config: SweepConfig, entry: ModelEntry) -> "WordTokenizer":
         for name in entry.vocabulary_from
         for sentence in read_sentences(config.locate(name), config.encoding)
     )
-    return WordTokenizer.from_sentences(texts, entry.split_punctuation)
+    return checkpoints.WordTokenizer.from_sentences(texts, entry.split_punctuation)
 
 
 def describe(error: BaseException) -> str:
