@@ -26,7 +26,7 @@ class Parser:
 
     def __init__(self, grammar: Grammar) -> None:
         self.grammar = grammar
-        self._whole_hyphens = not grammar.vocabulary or grammar.vocabulary.whole_hyphens
+        self._whole_hyphens = grammar.whole_hyphens
 
     def __call__(self, doc: Doc) -> Doc:
         return next(self.pipe([doc]))

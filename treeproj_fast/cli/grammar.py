@@ -114,12 +114,13 @@ def parse(
         with shared.starting_up():
             return Grammar.load(folder, device, precision)
 
-    def whole_hyphens() -> bool:
-        return not (vocabulary := grammar().vocabulary) or vocabulary.whole_hyphens
-
     run = _Run(source, grammar, None if exact else pruning, use_tags, use_brackets, top, as_json)
     count = source.answer(
-        run.parse, _LARGEST_WINDOW, whole_hyphens=whole_hyphens, with_rows=True, function_tags=True
+        run.parse,
+        _LARGEST_WINDOW,
+        whole_hyphens=lambda: grammar().whole_hyphens,
+        with_rows=True,
+        function_tags=True,
     )
     training.report(f"{count} sentences" + (f", {run.flat} without a parse" if run.flat else ""))
 

@@ -5,7 +5,6 @@ __lazy_modules__ = [
     "treeproj_fast.projection.projector",
     "treeproj_fast.studies",
     "treeproj_fast.studies.conventions",
-    "treeproj_fast.studies.dynamics",
     "treeproj_fast.studies.everything",
     "treeproj_fast.studies.figures",
     "treeproj_fast.studies.measures",
@@ -28,9 +27,8 @@ from treeproj_fast.cli import options as shared
 from treeproj_fast.models.tokens import SentenceError
 from treeproj_fast.projection.projector import Projector
 from treeproj_fast.studies import dynamics as over_training
-from treeproj_fast.studies import generalisation, measures, tasks, training
+from treeproj_fast.studies import generalisation, measures, training
 from treeproj_fast.studies.conventions import baseline_table
-from treeproj_fast.studies.dynamics import trends
 from treeproj_fast.studies.everything import run_all
 from treeproj_fast.studies.figures import plot_dynamics
 from treeproj_fast.studies.measures import assumption_row, perturbation_row
@@ -119,7 +117,7 @@ def train(
         seed=seed,
     )
 
-    task, report = tasks.load_task(dataset, data), functools.partial(_report, recipe.name)
+    task, report = load_task(dataset, data), functools.partial(_report, recipe.name)
     _show({"history": training.train(task, recipe, out, device=device, report=report)}, as_json)
 
 
@@ -190,7 +188,7 @@ def probe(
 
     measure = functools.partial(measures.probe_row, recipe=recipe)
     rows = _each(models, gold, sentences, threshold, device, measure)
-    _show({"probe": rows, "trends": trends(rows, measures.PROBE_MEASURES)}, as_json)
+    _show({"probe": rows, "trends": over_training.trends(rows, measures.PROBE_MEASURES)}, as_json)
 
 
 @app.command()

@@ -102,8 +102,8 @@ class WordStates(nn.Module):
         windows, rows, counts = self._windows(sentences, live.max_tokens)
         lengths, run, parts = np.array(list(map(len, windows))), self._pass(live), []
         order = np.argsort(-lengths, kind="stable")
-        room = limit = (_KEPT_ROWS if self._is_learning() else _ROWS)[live.device.type]
-
+        is_learning = self._is_learning()
+        room = limit = (_KEPT_ROWS if is_learning else _ROWS)[live.device.type]
         mark = torch.empty(0, device=live.device)  # tells a checkpoint whose dropout to replay
 
         def states(own: Ints) -> Tensor:
@@ -113,7 +113,7 @@ class WordStates(nn.Module):
         for part in padded_slices(lengths[order], lambda _: limit, _alike):
             own = order[part]
             size = len(own) * int(lengths[own[0]])
-            if self._is_learning() and size > room:
+            if is_learning and size > room:
                 parts.append(checkpoint(lambda _, own=own: states(own), mark, use_reentrant=False))
             else:
                 parts.append(states(own))

@@ -155,6 +155,11 @@ class Grammar(Product):
         target = kernels.resolve_device(device)
         return storage.read(folder, _Description, build).use_precision(precision).to(target)
 
+    @property
+    def whole_hyphens(self) -> bool:
+        """Whether raw text should keep *well-known* as one word for this grammar."""
+        return not self.vocabulary or self.vocabulary.whole_hyphens
+
     def encode(self, sentences: Sequence[Words]) -> Tokens:
         if self.vocabulary:
             sentences = list(map(self.vocabulary.respelled, sentences))

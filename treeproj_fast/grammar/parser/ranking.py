@@ -36,11 +36,10 @@ def scored(forests: Forests, members: Iterable[Potentials]) -> list[Scored]:
     """``forests`` must name their edges."""
     each = [forests.posteriors([member]) for member in members]
     scores = torch.stack([own for own, _ in each])
-    best = forests.best(scores.sum(0), [inside for _, (inside,) in each])
+    summed = scores.sum(0)
+    best = forests.best(summed, [inside for _, (inside,) in each])
     keys = forests.edge_anchors()
-    sums, means = (
-        t.cpu().split(list(map(len, keys))) for t in (scores.sum(0), scores.exp().mean(0))
-    )
+    sums, means = (t.cpu().split(list(map(len, keys))) for t in (summed, scores.exp().mean(0)))
     found = []
     for key, score, share, own in zip(keys, sums, means, best):
         kept = (key >= 0) & bool(own.nodes)
