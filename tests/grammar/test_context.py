@@ -16,16 +16,20 @@ from tests.grammar import oracle, toy
 from tests.grammar.oracle import close
 from tests.projection import tiny
 from treeproj_fast.grammar import Grammar, Pruning, Settings, Tagger, train_grammar, train_tagger
+from treeproj_fast.grammar.inference.chart import Charts
+from treeproj_fast.grammar.inference.chart_plan import ChartPlan
 from treeproj_fast.grammar.parser.candidates import prune
 from treeproj_fast.grammar.tagger.training import accuracy
 from treeproj_fast.grammar.words.layers import BiLstm
-from treeproj_fast.grammar.words.vocabulary import Reading
+from treeproj_fast.grammar.words.spans import SpanOdds
 from treeproj_fast.models import word_states
 from treeproj_fast.models.word_states import WordStates
 from treeproj_fast.trees import Tree, evalb
 
+ROUTES = pytest.mark.parametrize("route", ["forest", "chart"])
 
-def check_span_potentials(device, seed, components, scale, lengths):
+
+def check_span_potentials(device, seed, components, scale, lengths, route):
     rules, rng = oracle.random_rules(seed, components), random.Random(seed)
     listed, grammar = oracle.Enumeration(rules), Grammar.from_rules(rules).to(device)
     sentences = [rng.choices(oracle.WORDS, k=n) for n in lengths]
@@ -48,8 +52,11 @@ def check_span_potentials(device, seed, components, scale, lengths):
 
     tokens = grammar.encode(sentences)
     anchors = prune(grammar.pcfg, tokens, Pruning(0.0))
-    tokens = tokens._replace(reading=Reading(None, None, None, phi.to(device)))
-    inference = grammar.forests(tokens, rivals=anchors)
+    tokens = tokens._replace(spans=SpanOdds(2 * phi.to(device), 0.5, 1.0))
+    if route == "forest":
+        inference = grammar.forests(tokens, rivals=anchors)
+    else:
+        inference = Charts(ChartPlan(grammar.rules, grammar.device), tokens, 1, None)
     found = inference.log_inside(*grammar.potentials(inference))
     close(found, expected)
     mix = torch.tensor([0.5, -2.0, 1.0])[: len(lengths)]
@@ -62,14 +69,16 @@ def check_span_potentials(device, seed, components, scale, lengths):
             close(best.score, max(oracle.max_rule_scores(listed.shapes, *forest).values()))
 
 
+@ROUTES
 @settings(max_examples=5)
 @given(st.integers(0, 10**6), st.sampled_from([1, 11]), st.sampled_from([1.0, 6.0]))
-def test_span_potentials_against_enumeration(device, seed, components, scale):
-    check_span_potentials(device, seed, components, scale, (3, 1, 2))
+def test_span_potentials_against_enumeration(device, route, seed, components, scale):
+    check_span_potentials(device, seed, components, scale, (3, 1, 2), route)
 
 
-def test_span_potentials_on_device_bodies(gpu):
-    check_span_potentials(gpu, 0, 2, 1.0, (2, 1))
+@ROUTES
+def test_span_potentials_on_device_bodies(gpu, route):
+    check_span_potentials(gpu, 0, 2, 1.0, (2, 1), route)
 
 
 def save_encoder(folder, model_type="bert", **sizes):

@@ -4,6 +4,7 @@ import json
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import example, given, settings
@@ -15,6 +16,7 @@ from tests.shared_data import GOLDEN
 from treeproj_fast.grammar import Grammar, Pruning
 from treeproj_fast.grammar.inference.chart import Charts
 from treeproj_fast.grammar.parser import candidates, kbest
+from treeproj_fast.grammar.rules.ruleset import Kind, anchor_of
 from treeproj_fast.trees import Tree
 
 RECORDED = json.loads((GOLDEN / "gm_lveg.json").read_text())["grammars"]
@@ -107,6 +109,15 @@ def test_random_grammars_against_enumeration(device, seed, components, dimension
             close(parse.score, expected[str(parse.tree)])
 
 
+def anchor_weight(grammar, tokens, key):
+    start, _, number, _ = anchor_of(key)
+    step = grammar.rules.steps[number]
+    if step.kind == Kind.LEXICAL:
+        return float(tokens.scores[start, grammar.rules.tags.index(step.parent)])
+    rules = [step.rule, step.inner_rule][: 1 + (step.kind == Kind.CHAIN)]
+    return float(grammar.pcfg.weights[rules].log().sum())
+
+
 @example(6425, 0.3)  # a likely rule under unary chains that are each unlikely
 @given(st.integers(0, 10**6), st.sampled_from([0.3, 0.05, 1e-3]))
 def test_pcfg_pruning_and_k_best_against_enumeration(device, seed, threshold):
@@ -119,20 +130,25 @@ def test_pcfg_pruning_and_k_best_against_enumeration(device, seed, threshold):
     spans = [{node[1:3] for node in oracle.nodes(tree)} for tree in trees]
     guided = weights + torch.tensor([sum(guide[span] for span in own) for own in spans])
     grammar = Grammar.from_rules(rules)
+    labels = [symbol.label for symbol in grammar.rules.symbols]
+    order = [(i, j) for i in range(3) for j in range(i, 3)]
+    phi = (seed % 3) * torch.randn(len(order), len(labels), generator=oracle.rng(seed + 1))
+    for at, tree in enumerate(trees):
+        for rule, start, end, *_ in oracle.nodes(tree)[1:]:
+            guided[at] += phi[order.index((start, end)), labels.index(shapes[rule][1])]
     tokens, posteriors = grammar.encode([words]), {}
     for tree, share in zip(trees, guided.softmax(0).tolist()):
         gold = Tree.from_string(oracle.bracketed(shapes, tree))
         for key in grammar.gold_anchors([gold], tokens)[0].tolist():
             posteriors[key] = posteriors.get(key, 0.0) + share
 
-    (kept,), total = grammar.pcfg.prune(tokens.scores, [3], threshold, [guide])
+    (kept,), total = grammar.pcfg.prune(tokens.scores, [3], threshold, [guide], potentials=phi)
     close(total[0], guided.logsumexp(0))
     assert kept.tolist() == sorted(key for key, share in posteriors.items() if share > threshold)
 
     (everything,) = candidates.prune(grammar.pcfg, tokens, Pruning(0.0))
-    parses = kbest.k_best(
-        grammar.rules, everything, grammar.pcfg.log_weights(everything, tokens.scores), 30
-    )
+    scores = [anchor_weight(grammar, tokens, key) for key in everything.tolist()]
+    parses = kbest.k_best(grammar.rules, everything, np.array(scores), 30)
     close([parse.score for parse in parses], weights.sort(descending=True).values[:30])
 
 

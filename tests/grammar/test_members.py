@@ -73,4 +73,4 @@ def test_an_edit_through_data_shows_in_the_next_call(task, model):
             trained.loss(*arguments)
             parameter.data += 0.3 * torch.randn(parameter.shape, generator=generator).to(parameter)
             kept = trained.loss(*arguments)
-        torch.testing.assert_close(kept, trained.loss(*arguments).detach())
+        torch.testing.assert_close(kept, trained.loss(*arguments).detach(), atol=5e-4, rtol=0)

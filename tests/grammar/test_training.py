@@ -148,7 +148,7 @@ def test_a_model_is_replaced_only_on_request_and_other_files_stay(grammar, tmp_p
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3}, "version 3, from a later release"),
+        ({"version": 4}, "version 4, from a later release"),
         ({"format": "treeproj-tagger"}, "holds a treeproj-tagger"),
         ({"weights": "../model.json"}, "is damaged"),
         ({"rules": [[0, [99], 1]]}, "cannot load"),

@@ -35,6 +35,7 @@ _SETTINGS = {
     "decay": "Multiplies the weight decay, or EM's smoothing.",
     "threshold": "The posterior, under the plain PCFG or HMM, that a rival must have.",
     "seed": "The same seed and thread count give the same model.",
+    "span_model": "A parser's small network over labelled spans. Default: on, where it can be.",
     "encoder": "A Hugging Face encoder, by name or folder, that reads each word in context.",
     "freeze": "Keep the encoder as it is, and compute its states once.",
     "precision": "Of the encoder's products in training: bf16 where the device has it, or fp32.",

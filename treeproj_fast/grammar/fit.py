@@ -3,10 +3,11 @@
 import itertools
 import math
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,13 +15,15 @@ from tqdm import tqdm
 
 from treeproj_fast.grammar import storage
 from treeproj_fast.grammar.product import Product
+from treeproj_fast.grammar.settings import Settings
+from treeproj_fast.grammar.weights.member import Rates
 from treeproj_fast.grammar.words import context
 from treeproj_fast.resuming import optimiser_state, restore_optimiser, seeded
 
 EM_STEPS_AN_EPOCH = 10
 _EM_BATCH = 2048
 _WARM_UP = 30
-_POOLED_BATCHES = 8  # sorted by length together, for an encoder, which pads them
+_POOLED_BATCHES = 8  # sorted by length together, for a network that pads them
 # Where the gold analysis has no rival, loss and gradient are rounding error. Adam would scale that
 # up to whole steps, all in one direction, until the weights overflow.
 _ROUNDING = 1e-4
@@ -30,15 +33,30 @@ _OTHER_RATES = {"": (0.002, 0.02)}
 type Report = Callable[[str], object]
 
 
-class TrainingSet(Protocol):
+class Lesson(NamedTuple):
+    """Modules that learn from the same batches, and each one's summed loss on some sentences."""
+
+    modules: Sequence[nn.Module]
+    losses: Callable[[Sequence[int]], Iterator[Tensor]]
+    rates: Rates
+    pads: bool  # so its batches are of like lengths
+
+
+class TrainingSet(ABC):
     """Sentences, prepared for a model."""
 
     score_name: str
     lengths: list[int]
 
+    def side_lessons(self) -> dict[str, Lesson]:
+        """For the parts of the model that learn apart from its members."""
+        return {}
+
+    @abstractmethod
     def losses(self, indices: Sequence[int]) -> Iterator[Tensor]:
         """Each member's summed loss on these sentences; with an encoder, the whole model's."""
 
+    @abstractmethod
     def dev_score(self) -> float | None:
         """Higher is better. None without a dev set."""
 
@@ -78,26 +96,25 @@ def _run_epochs(
     """Go on from ``model.history``, and leave the members at the best epoch."""
     members, settings, history = _parts(model), model.settings, model.history
     assert settings.epochs
-    learner = (_Em if settings.kind.generative else _Adam)(model, sentences)
+    learners = _learners(model, sentences)
+    optimisers = {name: own.optimiser for name, own in learners.items() if own.optimiser}
     best = _part(resumed, "best.")
     if resumed:
         members.load_state_dict(members.state_dict() | _part(resumed, "now."))
-        if learner.optimiser:
-            restore_optimiser(learner.optimiser, _part(resumed, "learner."))
+        for name, optimiser in optimisers.items():
+            restore_optimiser(optimiser, _part(resumed, name))
         if report:
             report(f"resuming after epoch {len(history)}")
     for epoch in range(len(history), settings.epochs):
         started = time.process_time()
-        name, total = (
-            f"epoch {epoch + 1}/{settings.epochs}",
-            len(sentences.lengths) * learner.passes,
-        )
+        name = f"epoch {epoch + 1}/{settings.epochs}"
+        total = len(sentences.lengths) * sum(own.passes for own in learners.values())
         bar = tqdm(
             desc=name, total=total, unit="sentence", leave=False, disable=None if report else True
         )
         with seeded(settings.seed * 1_000_003 + epoch + 1), bar, torch.enable_grad():
             members.train()
-            loss = learner.run_epoch(epoch, bar.update)
+            loss, *_ = [own.run_epoch(epoch, bar.update) for own in learners.values()]
         seconds = time.process_time() - started
         members.eval()
         fixed = {name for name, weight in members.named_parameters() if not weight.requires_grad}
@@ -108,19 +125,31 @@ def _run_epochs(
             best = {key: value.clone() for key, value in now.items()}
         history.append({"loss": loss, "dev_score": score, "seconds": seconds})
         if checkpoint:
-            moments = optimiser_state(learner.optimiser) if learner.optimiser else {}
-            parts = {"now.": now, "best.": best, "learner.": moments}.items()
-            checkpoint.write({a + b: t for a, part in parts for b, t in part.items()}, history)
+            parts = {"now.": now, "best.": best}
+            parts |= {key: optimiser_state(own) for key, own in optimisers.items()}
+            tensors = {a + b: t for a, part in parts.items() for b, t in part.items()}
+            checkpoint.write(tensors, history)
         if report:
             dev = "" if score is None else f", dev {sentences.score_name} {score:.2f}"
             report(f"{name}: loss {loss:.3f}{dev}, {seconds:.1f} CPU-seconds")
-    if report and learner.skipped:
-        report(f"skipped {learner.skipped} updates whose gradient was not finite")
+    if report and (skipped := sum(own.skipped for own in learners.values())):
+        report(f"skipped {skipped} updates whose gradient was not finite")
     members.load_state_dict(members.state_dict() | best)
 
 
+def _learners(model: Product, sentences: TrainingSet) -> "dict[str, _Adam | _Em]":
+    """By the prefix of their state in a checkpoint, the members' first."""
+    settings, lengths = model.settings, sentences.lengths
+    rates = {**context.RATES, **_LEXICON_RATES, **model.members[0].rates, **_OTHER_RATES}
+    modules: Sequence[nn.Module] = [model] if model.context else model.members
+    lesson = Lesson(modules, sentences.losses, rates, pads=model.context is not None)
+    main = _Em(model, sentences) if settings.kind.generative else _Adam(lesson, lengths, settings)
+    others = sentences.side_lessons().items()
+    return {"learner.": main, **{f"{name}.": _Adam(own, lengths, settings) for name, own in others}}
+
+
 def _parts(model: Product) -> nn.Module:
-    return nn.ModuleList([*model.members, *filter(None, [model.context])])
+    return nn.ModuleList([*model.members, *filter(None, [model.context, model.span_model])])
 
 
 def _part(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
@@ -130,17 +159,14 @@ def _part(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
 class _Adam:
     """AdamW with a warm-up and a linear fall to zero, which averages out the last updates."""
 
-    def __init__(self, model: Product, sentences: TrainingSet) -> None:
-        settings, self.sentences = model.settings, sentences
-        self.members: Sequence[nn.Module] = [model] if model.context else model.members
-        self._pads = model.context is not None
+    def __init__(self, lesson: Lesson, lengths: list[int], settings: Settings) -> None:
+        self.lesson, self.lengths, rates = lesson, lengths, lesson.rates
         assert settings.epochs and settings.batch
         self.batch, self.passes, self.skipped = settings.batch, 1, 0
-        self.epoch_steps = math.ceil(len(sentences.lengths) / self.batch)
+        self.epoch_steps = math.ceil(len(lengths) / self.batch)
         self.steps = settings.epochs * self.epoch_steps
-        rates = {**context.RATES, **_LEXICON_RATES, **model.members[0].rates, **_OTHER_RATES}
         groups: dict[str, list[nn.Parameter]] = {}
-        for name, parameter in _parts(model).named_parameters():
+        for name, parameter in nn.ModuleList(lesson.modules).named_parameters():
             if parameter.requires_grad:
                 groups.setdefault(next(key for key in rates if key in name), []).append(parameter)
         # The decay stands for a prior, so more data must not mean more of it.
@@ -165,7 +191,7 @@ class _Adam:
             pace = min((step + 1) / min(_WARM_UP, self.steps / 4), 1, 1.5 * (1 - step / self.steps))
             for group in self.optimiser.param_groups:
                 group["lr"] = group["peak"] * pace
-            for member, loss in zip(self.members, self.sentences.losses(indices.tolist())):
+            for member, loss in zip(self.lesson.modules, self.lesson.losses(indices.tolist())):
                 if not loss.abs() < _ROUNDING:
                     loss.backward()
                 sums = [p.grad.sum() for p in member.parameters() if p.grad is not None]
@@ -177,14 +203,14 @@ class _Adam:
             self.optimiser.step()
             self.optimiser.zero_grad()
             advance(len(indices))
-        if 2 * count < len(self.sentences.lengths) * len(self.members):
+        if 2 * count < len(self.lengths) * len(self.lesson.modules):
             raise ValueError("training diverged; try a lower rate or more decay")
         return total / count
 
     def _batches(self) -> Sequence[Tensor]:
-        lengths = torch.tensor(self.sentences.lengths)
+        lengths = torch.tensor(self.lengths)
         order = torch.randperm(len(lengths))
-        if not self._pads:
+        if not self.lesson.pads:
             return order.split(self.batch)
         pools = order.split(_POOLED_BATCHES * self.batch)
         batches = torch.cat([pool[lengths[pool].argsort()] for pool in pools]).split(self.batch)
@@ -209,7 +235,7 @@ class _Em:
                     (-loss).backward()
                     total, count = total + float(loss.detach()), count + len(indices)
                 advance(len(indices))
-            for module in self.model.modules():
+            for module in nn.ModuleList(self.model.members).modules():
                 if maximise := getattr(module, "maximise", None):
                     maximise(self.model.settings.decay)
             self.model.zero_grad()

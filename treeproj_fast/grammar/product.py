@@ -13,6 +13,7 @@ from treeproj_fast.grammar.inference.interface import Inference
 from treeproj_fast.grammar.settings import Settings, Task
 from treeproj_fast.grammar.weights.member import Member, Potentials
 from treeproj_fast.grammar.words.context import Context
+from treeproj_fast.grammar.words.span_model import SpanModel
 from treeproj_fast.grammar.words.vocabulary import Tokens, Words
 from treeproj_fast.kernels.agreement import require_agreement
 
@@ -28,6 +29,7 @@ class Product(nn.Module, ABC):
         super().__init__()
         self.members = cast("Sequence[Member]", nn.ModuleList(members))
         self.context, self.settings = context, settings
+        self.span_model: SpanModel | None = None
         self.history: list[storage.Epoch] = []
         self.eval()
 
@@ -43,7 +45,9 @@ class Product(nn.Module, ABC):
             yield inference.weighted(own)
 
     def in_context(self, tokens: Tokens, words: Sequence[Words]) -> Tokens:
-        """With an encoder, the tokens and what it makes of them."""
+        """The tokens, and what an encoder or a span model makes of them."""
+        if self.span_model:
+            return tokens._replace(spans=self.span_model(tokens))
         return self.context(tokens, self.context.encoder(words)) if self.context else tokens
 
     def losses[Found](self, inference: Inference[Found]) -> Iterator[Tensor]:

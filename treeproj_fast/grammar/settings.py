@@ -26,13 +26,16 @@ class Model(NamedTuple):
 _GM_LVEG = Model(
     "treeproj_fast.grammar.weights.gaussians:MixtureGrammar.near",
     "treeproj_fast.grammar.weights.gaussians:MixtureChain",
-    parser_defaults={"members": 3},
+    parser_defaults={"span_model": True},
 )
 _LVG = Model(
     "treeproj_fast.grammar.weights.subtypes:SubtypeGrammar",
     "treeproj_fast.grammar.weights.subtypes:SubtypeChain",
+    parser_defaults={"span_model": True},
 )
-_COUNTED = _LVG._replace(generative=True, fixed={"subtypes": 1, "members": 1, "epochs": 1})
+_COUNTED = _LVG._replace(
+    generative=True, parser_defaults={}, fixed={"subtypes": 1, "members": 1, "epochs": 1}
+)
 
 MODELS = {
     "gm-lveg-s": _GM_LVEG,
@@ -78,6 +81,7 @@ class Settings:
     encoder: str | None = None
     freeze: bool = False
     precision: str = "bf16"
+    span_model: bool | None = None
 
     def __post_init__(self) -> None:
         for name in ("components", "lexical_components", "subtypes", "members"):
@@ -103,17 +107,23 @@ class Settings:
         if self.model not in (names := models_for(task)):
             raise ValueError(f"unknown model {self.model!r}; choose from {', '.join(names)}")
         batch = min(32, max(4, round(sentences / 200)))  # about 200 updates an epoch, if efficient
-        defaults = {"members": 1, "epochs": 6, "batch": batch, **_DEFAULTS[task]}
+        defaults = {"members": 1, "epochs": 6, "batch": batch, "span_model": False}
+        defaults |= _DEFAULTS[task]
         defaults |= self.kind.parser_defaults if task == "grammar" else {}
+        is_reranker = self.kind.parser_class != Model._field_defaults["parser_class"]
         if self.encoder:
-            if (
-                self.kind.generative
-                or self.kind.parser_class != Model._field_defaults["parser_class"]
-            ):
+            if self.kind.generative or is_reranker:
                 raise ValueError(f"{self.model} cannot take an encoder; gm-lveg-s and lvg-d can")
-            defaults |= {"members": 1, "epochs": 4 if self.freeze else 3}
+            defaults |= {"epochs": 4 if self.freeze else 3, "span_model": False}
+        if self.span_model and not defaults["span_model"]:
+            raise ValueError("a span model is for a GM-LVeG or LVG parser that has no encoder")
         chosen = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         return replace(self, **{**chosen, **self.kind.fixed})  # type: ignore[arg-type]
+
+    def as_in_version_1(self) -> "Settings":
+        """With the parser's defaults of the release whose checkpoints have version 1."""
+        members = 3 if self.model.startswith("gm-lveg") and not self.encoder else None
+        return replace(self, members=self.members or members, span_model=bool(self.span_model))
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ step that changes which model a folder holds. One writer at a time may have the 
 
 __lazy_modules__ = ["huggingface_hub"]
 
+import functools
 import hashlib
 import json
 import os
@@ -48,7 +49,7 @@ class Description(msgspec.Struct, omit_defaults=True, kw_only=True):
 
     @classmethod
     def format(cls) -> formats.Format[Self]:
-        return formats.Format(f"treeproj-{cls.task}", 2, cls)
+        return formats.Format(f"treeproj-{cls.task}", 3, cls)
 
 
 def reserved(folder: Path) -> AbstractContextManager[None]:
@@ -123,13 +124,22 @@ class Checkpoint:
     """An unfinished training in a ``reserved`` folder."""
 
     def __init__(self, folder: Path, settings: Settings, data: Iterable[object]) -> None:
-        # With no encoder, the fields are those of version 1, so that its checkpoints still match.
-        later = () if settings.encoder else ("encoder", "freeze", "precision")
+        # Later fields count only where they are used, so that version 1 still matches.
+        later = [] if settings.encoder else ["encoder", "freeze", "precision"]
+        later += [] if settings.span_model else ["span_model"]
         fields = {name: value for name, value in asdict(settings).items() if name not in later}
-        digest = hashlib.sha256(json.dumps(fields).encode())
-        for item in data:
+        self.path, self._fields, self._data = folder / "checkpoint.safetensors", fields, data
+
+    @functools.cached_property
+    def _fingerprint(self) -> str:
+        digest = hashlib.sha256(json.dumps(self._fields).encode())
+        for item in self._data:
             digest.update(ascii(item).encode())
-        self.path, self._fingerprint = folder / "checkpoint.safetensors", digest.hexdigest()
+        return digest.hexdigest()
+
+    def is_there(self) -> bool:
+        """Whether the folder holds this very run."""
+        return self.path.exists() and bool(self.read(overwrite=True)[1])
 
     def read(self, overwrite: bool) -> tuple[dict[str, Tensor], list[Epoch]]:
         """This run's latest state, or nothing. What is not this run's needs ``overwrite``."""

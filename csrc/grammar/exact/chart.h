@@ -15,7 +15,8 @@ struct ChartKernel : Kernel {
   View<const Int, 2> first_spans;
   View<const float, 3> words, wide;  // [members, spans, columns]
   View<Int, 2> exponents;            // [members, spans]
-  TP_FIELDS(lengths, first_spans, words, wide, exponents)
+  View<const float, 2> potentials;   // [spans, symbols]: a factor for each such node
+  TP_FIELDS(lengths, first_spans, words, wide, exponents, potentials)
 
   Index items() const { return lengths.shape[0]; }
   TP_INLINE Index members() const { return words.shape[0]; }
@@ -25,7 +26,7 @@ struct ChartKernel : Kernel {
   void check() const {
     require(first_spans.shape[0] == items() && first_spans.shape[1] <= kMaxWords && members() > 0 &&
                 wide.shape[0] == members() && wide.shape[2] <= words.shape[2] &&
-                exponents.has_shape(members(), spans()),
+                exponents.has_shape(members(), spans()) && potentials.shape[0] == spans(),
             "the chart's tables disagree");
   }
 

@@ -27,7 +27,8 @@ struct ChartDecode : ChartKernel {
   View<const float, 2> bounds;     // [wide spans, binary rules]: summed log posteriors
   View<const float, 2> lexical;    // [tokens, symbols]: summed log posteriors
   View<const float, 3> roots;      // [members, sentences, root components]: posteriors
-  // [members, spans, unary components]: what a unary rule reads from below, and its outside.
+  // [members, spans, unary components]: what a unary rule reads from below, and its outside times
+  // its parent's potential.
   View<const float, 3> unary_inside, unary_outside;
   View<const float, 3> unary_table;  // [members, inner component, outer component]
   View<float, 3> best;               // workspace [spans, 2, symbols + 1]; the last bounds the rest
@@ -44,7 +45,8 @@ struct ChartDecode : ChartKernel {
   void check() const {
     ChartKernel::check();
     const Index unary = unary_table.shape[1];
-    require(symbols() > 0 && first_steps.has_shape(symbols() + 1) &&
+    require(symbols() > 0 && potentials.shape[1] == symbols() &&
+                first_steps.has_shape(symbols() + 1) &&
                 outers.has_shape(members(), wide.shape[1], outers.shape[2]) &&
                 bounds.shape[0] == wide.shape[1] && lexical.shape[0] == tokens() &&
                 roots.has_shape(members(), items(), roots.shape[2]) &&
@@ -221,7 +223,7 @@ struct ChartDecode : ChartKernel {
       posterior +=
           inside[c] * dot(unary_table.row(member, c, upper.row), outside, upper.components);
     }
-    return posterior;
+    return posterior * potentials(span, step.right);
   }
 
   TP_INLINE void trace(Index sentence, float floor, Node* stack) const {

@@ -10,7 +10,7 @@ namespace treeproj::grammar {
 
 // A component of a binary rule.
 struct Component {
-  Int rule, row, left_column, right_column;
+  Int rule, parent, row, left_column, right_column;
 };
 
 struct SplitKernel : ChartKernel {
@@ -36,6 +36,7 @@ struct SplitKernel : ChartKernel {
     for (Index c = 0; c < components.size(); ++c) {
       const bool left_wide = c < both_end || (c >= right_end && c < left_end);
       valid &= within(components[c].row, 1, sums.shape[1]) &
+               within(components[c].parent, 1, potentials.shape[1]) &
                within(components[c].left_column, 1, (left_wide ? wide : words).shape[2]) &
                within(components[c].right_column, 1, (c < right_end ? wide : words).shape[2]);
     }
@@ -112,6 +113,9 @@ struct SplitSums : SplitKernel {
       });
     });
     team.sync();
+    const float* potential = potentials.row(span);
+    team.each(active(), [&](Index c) { own[c] *= potential[components[c].parent]; });
+    team.sync();
     const float total = team.sum_across(active(), [&](auto at) { return at(own); });
     const Int shift = exponent_of(total);
     float* out = sums.row(span - tokens());
@@ -122,8 +126,8 @@ struct SplitSums : SplitKernel {
   }
 };
 
-// Passes `outers`, d log Z / d sums for this width, down to the children, and leaves it in `sums`.
-// The next narrower spans then have all their outside weight.
+// Passes `outers`, d log Z / d sums for this width, down to the children, and leaves it in `sums`,
+// times the parent's potential. The next narrower spans then have all their outside weight.
 struct SplitGradients : SplitKernel {
   static constexpr const char* kName = "split_gradients";
 
@@ -186,15 +190,16 @@ struct SplitGradients : SplitKernel {
     const auto factor_of = [&](const Children& pair) {
       return own == kNothing ? 0.0f : power_of_two(exponent(pair) - own);
     };
-    const float* outer = outers.row(span - first_outer);
+    const float *outer = outers.row(span - first_outer), *potential = potentials.row(span);
     float *values = sums.row(span - tokens()), *masses = posteriors.row(span - first_outer);
     float* packed = workspace.row(sentence);
     team.each(active(), [&](Index c) {
       const Component component = components[c];
       accumulate<Team>(masses + component.rule, values[component.row] * outer[component.row]);
-      values[component.row] = outer[component.row];
-      if (c < both_end) packed[c] = outer[component.row];
+      values[component.row] = outer[component.row] * potential[component.parent];
+      if (c < both_end) packed[c] = values[component.row];
     });
+    team.sync();
     for (Index k = 0; k < extent; ++k) {
       const Children pair = children(sentence, start, extent, k);
       const float *left = pairs.row(pair.left, 0), *right = pairs.row(pair.right, 1);
@@ -214,7 +219,7 @@ struct SplitGradients : SplitKernel {
       const float factor = factor_of(pair);
       team.each(last - first, [&](Index i) {
         const Component component = components[first + i];
-        const float share = outer[component.row] * factor;
+        const float share = values[component.row] * factor;
         to_left[component.left_column] += share * right[component.right_column];
         to_right[component.right_column] += share * left[component.left_column];
       });

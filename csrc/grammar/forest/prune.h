@@ -14,7 +14,7 @@ struct ChildPair {
   Int left, right, left_wide, right_wide, first_link, links;
 };
 
-// A weighted arc to `parent`: a pair's rule, or all unary chains from `child`.
+// A weighted arc to `parent`: a pair's rule, or the unary rule from `child`.
 struct Link {
   Int parent, child;
 };
@@ -29,9 +29,11 @@ struct Prune : Kernel {
   Records<Link> links;  // the unary ones first
   View<const float, 1> link_weights;
   Int unary_links;
-  View<const float, 2> lexical;             // [tokens, symbols]
-  Optional<const float, 3> span_scores;     // [sentences, words, words], added to log weights
-  View<const Index, 1> tokens, capacities;  // [sentences + 1] offsets into lexical and anchors
+  View<const float, 2> lexical;          // [tokens, symbols]
+  Optional<const float, 3> span_scores;  // [sentences, words, words], added to log weights
+  // [spans, symbols], by first word and then last: added to the log weight of each such node.
+  Optional<const float, 2> potentials;
+  View<const Index, 1> tokens, spans, capacities;  // [sentences + 1] offsets; the last of anchors
   Int longest;
   float threshold;
   Int limit;  // of anchors a word, to which a threshold above 0 is raised; 0 is none
@@ -39,7 +41,8 @@ struct Prune : Kernel {
   View<Index, 1> counts;  // may exceed the capacity; the anchors past it are not written
   View<float, 1> log_inside;
   TP_FIELDS(steps, step_weights, pairs, links, link_weights, unary_links, lexical, span_scores,
-            tokens, capacities, longest, threshold, limit, anchors, counts, log_inside)
+            potentials, tokens, spans, capacities, longest, threshold, limit, anchors, counts,
+            log_inside)
 
   Index items() const { return counts.shape[0]; }
   Index symbols() const { return lexical.shape[1]; }
@@ -49,8 +52,10 @@ struct Prune : Kernel {
     require(step_weights.has_shape(steps.size()) && link_weights.has_shape(links.size()) &&
                 within(0, unary_links, links.size()) && symbols() > 0,
             "the grammar's tables disagree");
-    require(tokens.has_shape(items() + 1) && capacities.has_shape(items() + 1) &&
-                log_inside.has_shape(items()) && within(0, longest, kMaxWords),
+    require(!potentials || potentials.shape[1] == symbols(), "potentials must be [spans, symbols]");
+    require(tokens.has_shape(items() + 1) && spans.has_shape(items() + 1) &&
+                capacities.has_shape(items() + 1) && log_inside.has_shape(items()) &&
+                within(0, longest, kMaxWords),
             "the batch's tables disagree");
     require(!span_scores || span_scores.has_shape(items(), longest, longest),
             "span_scores must be [sentences, words, words]");
@@ -72,6 +77,9 @@ struct Prune : Kernel {
                   tokens(i + 1) - tokens(i) <= longest && capacities(i) >= 0 &&
                   capacities(i + 1) >= capacities(i) && capacities(i + 1) <= anchors.shape[0],
               "a sentence is out of range");
+      const Index n = tokens(i + 1) - tokens(i);
+      require(!potentials || within(spans(i), first_span(n, n), potentials.shape[0]),
+              "a sentence lacks its potentials");
     }
   }
 
@@ -95,7 +103,7 @@ struct Prune : Kernel {
   // An odd number of cache lines, so that the symbols' rows fall in different cache sets.
   static Index pitch_of(Index n) { return round_up(first_span(n, n) + kMaxPack, 32) + 16; }
   Index chart_floats(Index n) const {
-    return (4 * symbols() + 3) * pitch_of(n) + (symbols() + n) * kMaxPack;
+    return (5 * symbols() + 3) * pitch_of(n) + (3 * symbols() + n) * kMaxPack;
   }
 
   // A span's weights are stored divided by exp(scale), a whole number that adds without rounding.
@@ -110,10 +118,12 @@ struct Prune : Kernel {
       std::memset(memory, 0, 4 * k.chart_floats(n));
       base = memory, top = base + symbols * pitch;
       base_outside = top + symbols * pitch, top_outside = base_outside + symbols * pitch;
-      scale = top_outside + symbols * pitch, split_scale = scale + pitch;
+      potential = top_outside + symbols * pitch;
+      scale = potential + symbols * pitch, split_scale = scale + pitch;
       gain = split_scale + pitch;
       sums = reinterpret_cast<Pack*>(gain + pitch);
-      factors = sums + symbols;
+      once = sums + symbols, twice = once + symbols, factors = twice + symbols;
+      read_potentials();
     }
 
     void inside(Index extent, Index start) {
@@ -138,7 +148,9 @@ struct Prune : Kernel {
         combine(extent, start);
       }
       Pack peak{};
-      for (Index symbol = 0; symbol < symbols; ++symbol) peak = larger(peak, sums[symbol]);
+      for (Index symbol = 0; symbol < symbols; ++symbol) {
+        peak = larger(peak, sums[symbol] *= potential_of(symbol, at));
+      }
       const auto filled = (peak > 1e-35f) & (bias > kEmpty);
       const Pack shift = (logarithm(peak) + bias + kRounder) - kRounder;
       const Pack multiplier = filled ? exponential(bias - shift) : Pack{};
@@ -148,12 +160,13 @@ struct Prune : Kernel {
       for (Index symbol = 0; symbol < symbols; ++symbol) {
         store(base + symbol * pitch + at, sums[symbol] *= multiplier);
       }
-      for (Index i = 0; i < k.unary_links; ++i) {
-        const Link link = k.links[i];
-        sums[link.parent] += k.link_weights(i) * load<Pack>(base + link.child * pitch + at);
-      }
+      apply_unary_rules(&Link::child, &Link::parent, sums, once);
       for (Index symbol = 0; symbol < symbols; ++symbol) {
-        store(top + symbol * pitch + at, sums[symbol]);
+        once[symbol] = sums[symbol] + once[symbol] * potential_of(symbol, at);
+      }
+      apply_unary_rules(&Link::child, &Link::parent, once, twice);
+      for (Index symbol = 0; symbol < symbols; ++symbol) {
+        store(top + symbol * pitch + at, sums[symbol] + twice[symbol] * potential_of(symbol, at));
       }
     }
 
@@ -177,15 +190,18 @@ struct Prune : Kernel {
       Pack live{};  // the lanes past the last span of this width lie on the next width
       for (Index i = 0; i < smaller<Index>(Team::kPack, n - extent - start); ++i) live[i] = 1.0f;
       for (Index symbol = 0; symbol < symbols; ++symbol) {
-        sums[symbol] = load<Pack>(top_outside + symbol * pitch + at);
+        sums[symbol] = load<Pack>(top_outside + symbol * pitch + at) * live;
+        twice[symbol] = sums[symbol] * potential_of(symbol, at);
       }
-      for (Index i = 0; i < k.unary_links; ++i) {
-        const Link link = k.links[i];
-        sums[link.child] += k.link_weights(i) * load<Pack>(top_outside + link.parent * pitch + at);
-      }
+      apply_unary_rules(&Link::parent, &Link::child, twice, once);
       for (Index symbol = 0; symbol < symbols; ++symbol) {
-        accumulate<Team>(base_outside + symbol * pitch + at, sums[symbol] *= live);
-        sums[symbol] *= load<Pack>(gain + at);
+        sums[symbol] += once[symbol];
+        once[symbol] *= potential_of(symbol, at);
+      }
+      apply_unary_rules(&Link::parent, &Link::child, once, twice);
+      for (Index symbol = 0; symbol < symbols; ++symbol) {
+        accumulate<Team>(base_outside + symbol * pitch + at, sums[symbol] += twice[symbol]);
+        sums[symbol] *= load<Pack>(gain + at) * potential_of(symbol, at);
       }
       if (extent == 0) return;
       set_factors(extent, start, load<Pack>(split_scale + at));
@@ -227,6 +243,39 @@ struct Prune : Kernel {
       Index left, right;
       float factor;
     };
+
+    void read_potentials() {
+      for (Index start = 0, row = k.spans(sentence); k.potentials && start < n; ++start) {
+        for (Index extent = 0; extent < n - start; ++extent, ++row) {
+          const float* from = k.potentials.row(row);
+          float* to = potential + first_span(n, extent) + start;
+          for (Index symbol = 0; symbol < symbols; ++symbol) to[symbol * pitch] = from[symbol];
+        }
+      }
+      for (Index i = 0; i < symbols * pitch; i += Team::kPack) {
+        store(potential + i, exponential(load<Pack>(potential + i)));
+      }
+    }
+
+    TP_INLINE Pack potential_of(Index symbol, Index span) const {
+      return load<Pack>(potential + symbol * pitch + span);
+    }
+
+    TP_INLINE void apply_unary_rules(Int Link::* from, Int Link::* to, const Pack* in,
+                                     Pack* out) const {
+      for (Index symbol = 0; symbol < symbols; ++symbol) out[symbol] = Pack{};
+      for (Index i = 0; i < k.unary_links; ++i) {
+        out[k.links[i].*to] += k.link_weights(i) * in[k.links[i].*from];
+      }
+    }
+
+    // With the potentials of the nodes that it builds.
+    float weight_of(Int step, Index span) const {
+      const Step& own = k.steps[step];
+      const float middle = own.kind == kChain ? potential[own.right * pitch + span] : 1.0f;
+      const float parent = own.kind == kRoot ? 1.0f : potential[own.parent * pitch + span];
+      return k.step_weights(step) * middle * parent;
+    }
 
     bool passes(float posterior) const { return posterior > threshold; }
 
@@ -286,7 +335,7 @@ struct Prune : Kernel {
           const Step& step = k.steps[i];
           if (step.kind == kLexical && !is_top && start == end) offer(1.0f, i, 0);
           if (step.kind > kBinary && is_top) {
-            offer(k.step_weights(i) * (step.kind == kRoot ? top : base)[step.left * pitch + span],
+            offer(weight_of(i, span) * (step.kind == kRoot ? top : base)[step.left * pitch + span],
                   i, 0);
           }
         }
@@ -369,9 +418,10 @@ struct Prune : Kernel {
         if (!built && !kept[span * symbols + symbol] && !is_root) continue;
         for (Int i = first_step[symbol]; i < first_step[symbol + 1]; ++i) {
           const Step& step = k.steps[i];
-          const float weight = k.step_weights(i);
+          if (step.kind == kBinary && !(built & as_left[step.left] & as_right[step.right]))
+            continue;
+          const float weight = weight_of(i, span);
           if (step.kind == kBinary) {
-            if (!(built & as_left[step.left] & as_right[step.right])) continue;
             const float *lefts = top + step.left * pitch, *rights = top + step.right * pitch;
             for (const Split& split : splits) {
               const float inner = split.factor * lefts[split.left] * rights[split.right];
@@ -399,8 +449,8 @@ struct Prune : Kernel {
 
     const Prune& k;
     const Index sentence, n, symbols, pitch;
-    float *base, *top, *base_outside, *top_outside, *scale, *split_scale, *gain;
-    Pack *sums, *factors;
+    float *base, *top, *base_outside, *top_outside, *potential, *scale, *split_scale, *gain;
+    Pack *sums, *once, *twice, *factors;
     Index left_span[kMaxWords], right_span[kMaxWords];
     float total = 0, threshold = 0;
     Index count = 0;

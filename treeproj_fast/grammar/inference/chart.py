@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +19,7 @@ from treeproj_fast.batching import offset_tensor
 from treeproj_fast.grammar.inference.chart_plan import ChartPlan, Products
 from treeproj_fast.grammar.inference.interface import Best, Inference, run_decoder
 from treeproj_fast.grammar.weights.member import Potentials
+from treeproj_fast.grammar.words.spans import span_numbers, spans_from
 from treeproj_fast.grammar.words.vocabulary import Tokens
 
 _TINY = 1e-37
@@ -47,6 +49,11 @@ class Charts(Inference[list[Best]]):
         self.plan, self.tokens, self.members, self.arena = plan, tokens, members, arena
         self.lengths, self.count = tokens.lengths, len(tokens.lengths)
         self.tags, self.places = tokens.candidate_scores.isfinite().T.nonzero().T
+        if spans := tokens.spans:
+            reach = torch.from_numpy(spans_from(np.array(self.lengths)))
+            extents, firsts = (reach > torch.arange(max(self.lengths))[:, None]).nonzero().T
+            order = span_numbers(self.lengths, firsts, extents).to(plan.device)
+            self.biases = spans.weight * spans.odds.index_select(0, order).flatten()
 
     def inside(self, potentials: Potentials) -> Tensor:
         return _Pass(self, 1).inside(0, _Panels(self.plan, potentials))
@@ -104,7 +111,14 @@ class _Pass:
         self.unary_table = self.words.new_zeros(members, unary, unary)
         self.roots = self.words.new_empty(members, len(lengths), len(plan.root_columns))
         self.lexical = self.words.new_zeros(self.tokens, len(plan.rules.symbols))
+        self.is_biased = batch.biases is not None
+        biases = self.lexical.new_zeros(()) if batch.biases is None else batch.biases.detach()
+        size = self.spans * len(plan.rules.symbols)
+        self.potentials = biases.expand(size).exp().view(self.spans, -1)
+        self.unary_potentials = arena.take(self.spans, unary)
+        torch.index_select(self.potentials, 1, plan.unary_parents, out=self.unary_potentials)
         self._geometry = {
+            "potentials": self.potentials,
             "lengths": sizes.to(device, torch.int32),
             "first_spans": first.to(device, torch.int32),
         }
@@ -114,7 +128,7 @@ class _Pass:
         plan = self.plan
         self.unary_table[member][*plan.chains[:2]] = panel.table[panel.chain_offsets()]
         for tag, tokens in self.tokens_of.items():
-            own = panel.lexical(tag, len(tokens)).sum(1)
+            own = panel.lexical(tag, len(tokens)).sum(1) * self.potentials[tokens, tag, None]
             _part(self.words[member], plan.columns_of(tag)).index_copy_(0, tokens, own)
         self._close(member, panel, self.words[member], slice(self.tokens))
         for extent, spans in enumerate(self.widths, 1):
@@ -145,6 +159,10 @@ class _Pass:
         self.roots[member] *= seeds
         words, wide = self.words_outside.zero_(), self.wide_outside.zero_()
         self.pairs_outside.zero_()
+        # The gradient by a log potential is its node's posterior.
+        nodes = None
+        if changes and self.is_biased:
+            nodes = changes.table[-self.potentials.numel() :].view_as(self.potentials)
         for chart, sentences, before in ((words, self.short, 0), (wide, self.long, self.tokens)):
             rows = chart.new_zeros(len(sentences), chart.shape[1])
             _write(rows, plan.root_columns, seeds[sentences] * panel.root_weights())
@@ -153,7 +171,7 @@ class _Pass:
         for extent, spans in reversed(list(enumerate(self.widths, 1))):
             products, chart = plan.products_at(extent), wide[spans]
             outers, posteriors = self.outers[: len(chart)], self.posteriors[: len(chart)].zero_()
-            self._open(member, panel, changes, chart, self._among_all(spans))
+            self._open(member, panel, changes, nodes, chart, self._among_all(spans))
             panel.multiply(products.backward, chart, outers)
             if changes:
                 changes.add_products(products, self.sums[member, spans], chart)
@@ -168,25 +186,28 @@ class _Pass:
                 pairs_outside=self.pairs_outside,
                 posteriors=posteriors,
             )
+            if nodes is not None:
+                nodes[self._among_all(spans)].index_add_(1, plan.binary_parents, posteriors)
             if not changes:
                 self.bounds[spans].add_(posteriors.clamp_min_(_TINY).log_())
-        self._open(member, panel, changes, words, slice(self.tokens))
+        self._open(member, panel, changes, nodes, words, slice(self.tokens))
 
         lexical = torch.zeros_like(self.lexical)
         for tag, tokens in self.tokens_of.items():
-            outer = _part(words, plan.columns_of(tag))[tokens, None]
+            outer = _part(words, plan.columns_of(tag))[tokens] * self.potentials[tokens, tag, None]
+            found = (panel.lexical(tag, len(tokens)) * outer[:, None]).sum((1, 2))
+            lexical[tokens, tag] = found if changes else found.clamp_min(_TINY)
             if changes:
-                changes.lexical(tag, len(tokens)).copy_(outer)
-            else:
-                found = (panel.lexical(tag, len(tokens)) * outer).sum((1, 2))
-                lexical[tokens, tag] = found.clamp_min(_TINY)
+                changes.lexical(tag, len(tokens)).copy_(outer[:, None])
+        if nodes is not None:
+            nodes[: self.tokens] += lexical
         if not changes:
             self.lexical += lexical.log()
             return
         changes.root_weights().copy_(
             self.roots[member].sum(0) / panel.root_weights().clamp_min(_TINY)
         )
-        chains = self.unary_inside[member].T @ self.unary_outside[member]
+        chains = (self.unary_inside[member] * self.unary_potentials).T @ self.unary_outside[member]
         changes.table.index_add_(0, panel.chain_offsets(), chains[*plan.chains[:2]])
 
     def decode(self, insides: list[Tensor]) -> list[Best]:
@@ -216,20 +237,37 @@ class _Pass:
     def _close(self, member: int, panel: "_Panels", chart: Tensor, spans: slice) -> None:
         """Add the chains of one and two unary rules."""
         products = self.plan.on_phrases if spans.start else self.plan.on_words
-        single = self.unary_inside[member, spans].copy_(_read(chart, self.plan.unary_columns))
-        both = single.addmm(single, self.unary_table[member])
-        panel.multiply(products.forward, both, chart, add=True)
+        self.unary_inside[member, spans].copy_(_read(chart, self.plan.unary_columns))
+        panel.multiply(products.forward, self._chains(member, spans)[1], chart, add=True)
+
+    def _chains(self, member: int, spans: slice) -> tuple[Tensor, Tensor]:
+        """Each unary component's weight over a base alone, and over a base or another unary."""
+        potentials = self.unary_potentials[spans]
+        single = self.unary_inside[member, spans] * potentials
+        return single, single.addcmul(single @ self.unary_table[member], potentials)
 
     def _open(
-        self, member: int, panel: "_Panels", changes: "_Panels | None", chart: Tensor, spans: slice
+        self,
+        member: int,
+        panel: "_Panels",
+        changes: "_Panels | None",
+        nodes: Tensor | None,
+        chart: Tensor,
+        spans: slice,
     ) -> None:
         """The reverse of ``_close``: outside weights reach the slots that unary rules read."""
         products = self.plan.on_phrases if spans.start else self.plan.on_words
-        single, outer = self.unary_inside[member, spans], self.unary_outside[member, spans]
+        outer, potentials = self.unary_outside[member, spans], self.unary_potentials[spans]
         panel.multiply(products.backward, chart, outer)
+        through_another = (outer * potentials) @ self.unary_table[member].T
         if changes:
-            changes.add_products(products, single.addmm(single, self.unary_table[member]), chart)
-        _write(chart, self.plan.unary_columns, outer.addmm(outer, self.unary_table[member].T))
+            single, both = self._chains(member, spans)
+            changes.add_products(products, both, chart)
+            if nodes is not None:
+                posteriors = both * outer + single * through_another
+                nodes[spans].index_add_(1, self.plan.unary_parents, posteriors)
+        outer *= potentials
+        _write(chart, self.plan.unary_columns, outer.addcmul(through_another, potentials))
 
     def _among_all(self, wide_spans: slice) -> slice:
         return slice(wide_spans.start + self.tokens, wide_spans.stop + self.tokens)

@@ -43,6 +43,7 @@ class ChartPlan:
         for index in sorted(range(len(rows)), key=lambda index: rows[index].start):
             of_kind[rules.kind(rules.rules[index])].append(index)
         self.binary_rules = len(of_kind[Kind.BINARY])
+        self.binary_parents = rules.rule_table[of_kind[Kind.BINARY], 0].long().to(device)
 
         records = []
         runs: list[list[tuple[int, ...]]] = [[], [], [], []]
@@ -51,9 +52,9 @@ class ChartPlan:
             wide = [child in rules.wide for child in rules.rules[index].children]
             records.append((len(left), rows[index].start, left.start, right.start, *wide))
             runs[3 - wide[0] - 2 * wide[1]] += [
-                (number, *at) for at in zip(rows[index], left, right)
+                (number, rules.rules[index].parent, *at) for at in zip(rows[index], left, right)
             ]
-        self.components = int_table([record for run in runs for record in run], 4).to(device)
+        self.components = int_table([record for run in runs for record in run], 5).to(device)
         ends = offsets_of([len(run) for run in runs])[1:].tolist()
         self.run_ends = dict(zip(("both_end", "right_end", "left_end"), ends))
 
@@ -71,13 +72,14 @@ class ChartPlan:
 
         # Where a unary component meets the next one up: their numbers, and its place in a panel.
         above = rules.row_symbols[unary_rows]
+        self.unary_parents = above.to(device)
         inner, outer = (above[:, None] == below).nonzero().T
         symbols = above[inner]
         offsets = (unary_rows[inner] - rules.first_rows[symbols]) * rules.widths[symbols]
         offsets += unary_columns[outer] - rules.first_columns[symbols]
         self.chains = torch.stack([inner, outer, symbols, offsets]).to(device)
 
-        word_pairs = rules.row_symbols[[row for _, row, *_ in runs[3]]]
+        word_pairs = rules.row_symbols[[row for _, _, row, *_ in runs[3]]]
         self._plan_products(*(torch.bincount(s, minlength=rules.root) for s in (above, word_pairs)))
 
     def columns_of(self, symbol: int) -> range:
@@ -91,6 +93,7 @@ class ChartPlan:
         """An upper bound on what a sentence takes from a chart's arena."""
         kept = self.wide_columns + self.rows + self.binary_rules + 2 * len(self.unary_columns)
         a_span = members * kept + self.wide_columns + 4 * self.run_ends["both_end"]
+        a_span += len(self.unary_columns)
         a_word = (members + 1) * self.columns + self.rows + self.binary_rules
         return words * (words + 1) // 2 * a_span + words * a_word
 

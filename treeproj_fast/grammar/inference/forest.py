@@ -13,7 +13,7 @@ from treeproj_fast.grammar.inference.interface import Best, Graphs, run_decoder
 from treeproj_fast.grammar.rules.ruleset import BLOCK, RuleSet
 from treeproj_fast.grammar.settings import MAX_COMPONENTS
 from treeproj_fast.grammar.weights.member import Layout, Potentials
-from treeproj_fast.grammar.words.context import span_numbers
+from treeproj_fast.grammar.words.spans import span_numbers
 from treeproj_fast.grammar.words.vocabulary import Tokens
 
 
@@ -52,7 +52,7 @@ class Forests(Graphs[list[Best]]):
         self.edges, self._edge_rooms = len(tables["edges"]), rooms[2].tolist()
         self._edge_anchors = torch.full((self.edges,), -1) if name_edges else None
         tagged = torch.zeros(len(tokens.scores), len(rules.symbols), dtype=torch.bool)
-        spans = tokens.reading and tokens.reading.spans
+        spans = tokens.spans
         nodes = (
             None if spans is None else torch.zeros(len(tables["productions"]), 3, dtype=torch.int32)
         )
@@ -79,21 +79,15 @@ class Forests(Graphs[list[Best]]):
         }
         blocks_used, widest_cell = extents[:, 9].long() + extents[:, 10], extents[:, 11]
         self._floats = int(((2 * BLOCK + 1) * blocks_used + 4 * widest_cell).max())
-        self._biases = None
-        if spans is not None and nodes is not None:
+        if spans and nodes is not None:
             first, extent, symbol = nodes.long().T
-            cells = span_numbers(self.lengths, first, extent) * spans.shape[1] + symbol
+            cells = span_numbers(self.lengths, first, extent) * len(rules.symbols) + symbol
             # The root symbol is over every tree, and keeps no potential.
-            kept = (symbol != rules.root).to(device)
-            self._biases = spans.flatten().index_select(0, cells.to(device)) * kept
-
-    def weighted(self, potentials: Potentials) -> Potentials:
-        if self._biases is None:
-            return potentials
-        return potentials._replace(table=torch.cat([potentials.table, self._biases]))
+            weights = (spans.weight * (symbol != rules.root)).to(device)
+            self.biases = spans.odds.flatten().index_select(0, cells.to(device)) * weights
 
     def workspace(self, potentials: Potentials) -> tuple[int, dict[str, Any]]:
-        return self._floats, self._fields | {"biased": self._biases is not None}
+        return self._floats, self._fields | {"biased": self.biases is not None}
 
     def edge_anchors(self) -> Sequence[Tensor]:
         """For each forest, each edge's anchor key, or -1 if it has none. Needs ``name_edges``."""

@@ -32,6 +32,7 @@ class Inference[Found](ABC):
     tags: Tensor
     lengths: list[int]
     count: int
+    biases: Tensor | None = None  # the log potentials of spans, in the order that its kernels read
 
     @abstractmethod
     def inside(self, potentials: Potentials) -> Tensor:
@@ -47,7 +48,9 @@ class Inference[Found](ABC):
 
     def weighted(self, potentials: Potentials) -> Potentials:
         """A member's potentials with those of the sentences' spans, if they have any."""
-        return potentials
+        if self.biases is None:
+            return potentials
+        return potentials._replace(table=torch.cat([potentials.table, self.biases]))
 
     def log_inside(self, potentials: Potentials) -> Tensor:
         """[sentences] log Z, differentiable."""

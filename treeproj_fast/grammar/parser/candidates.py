@@ -1,4 +1,5 @@
-"""Which trees a latent grammar is shown: those that the PCFG, and the caller's scores, let by."""
+"""Which trees a latent grammar is shown. The coarse grammar that decides is the treebank's PCFG,
+weighted by the odds of labelled spans and by the caller's scores."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -7,15 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treeproj_fast.grammar.parser import kbest
 from treeproj_fast.grammar.rules.pcfg import Pcfg
 from treeproj_fast.grammar.settings import Pruning
 from treeproj_fast.grammar.words.vocabulary import Tokens, Words
 
-# Pruning scales an encoder's scores, since they are surer than they are right. Training is quicker
-# with fewer rivals, and always has the gold tree.
-_TRUST, _TRUST_IN_TRAINING = 0.25, 0.4
-_SUREST = 10.0
+_LEAST, _MOST = -20.0, 10.0  # of a node's log potential, so that a span stays within float32
 
 type Guides = Sequence[Tensor] | None
 """For each sentence, [n, n] log weights that the PCFG adds to the trees with a span."""
@@ -25,33 +22,16 @@ def prune(
     pcfg: Pcfg, tokens: Tokens, pruning: Pruning | None, guides: Guides = None
 ) -> list[np.ndarray]:
     """Each sentence's anchor keys. They may hold no whole tree."""
-    threshold, scores = pruning.threshold if pruning else 0.0, tokens.candidate_scores
-    if tokens.reading is not None:
-        trust = _TRUST_IN_TRAINING if tokens.reading.scores.requires_grad else _TRUST
-        own = _encoders_guides(tokens, trust)
-        guides, scores = (
-            own if guides is None else list(map(torch.add, own, guides)),
-            trust * scores,
-        )
-    anchors, _ = pcfg.prune(
-        scores, tokens.lengths, threshold, guides, pruning.anchors_a_word if pruning else None
+    threshold, scores, potentials = (
+        pruning.threshold if pruning else 0.0,
+        tokens.candidate_scores,
+        None,
     )
-    if pruning and pruning.k_best:
-        for at, (keys, own) in enumerate(zip(anchors, tokens.scores.split(tokens.lengths))):
-            parses = kbest.k_best(pcfg.rules, keys, pcfg.log_weights(keys, own), pruning.k_best)
-            anchors[at] = kbest.within_constituents(pcfg.rules, keys, parses)
-    return anchors
-
-
-def _encoders_guides(tokens: Tokens, trust: float) -> list[Tensor]:
-    """The log odds that a span of two words or more has any symbol."""
-    assert tokens.reading is not None and tokens.reading.spans is not None
-    odds = (trust * tokens.reading.spans.detach().logsumexp(1).cpu()).clamp(-_SUREST, _SUREST)
-    guides = [torch.zeros(n, n) for n in tokens.lengths]
-    for guide, own in zip(guides, odds.split([n * (n + 1) // 2 for n in tokens.lengths])):
-        guide.masked_scatter_(torch.ones_like(guide, dtype=torch.bool).triu_(), own)
-        guide.fill_diagonal_(0)
-    return guides
+    if spans := tokens.spans:
+        potentials = (spans.trust * spans.odds.detach()).clamp_(_LEAST, _MOST).cpu()
+        scores = spans.trust * scores if tokens.reading else scores
+    limit = pruning.anchors_a_word if pruning else None
+    return pcfg.prune(scores, tokens.lengths, threshold, guides, limit, potentials)[0]
 
 
 def attempts(pruning: Pruning | None, guides: Guides) -> Iterator[tuple[Pruning | None, Guides]]:

@@ -3,6 +3,7 @@
 import pkgutil
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ from treeproj_fast.grammar.settings import Pruning, Settings, Task, require_prec
 from treeproj_fast.grammar.weights import listed
 from treeproj_fast.grammar.weights.member import Layout, Member
 from treeproj_fast.grammar.words.context import Context, new_context
+from treeproj_fast.grammar.words.span_model import SpanModel
 from treeproj_fast.grammar.words.vocabulary import Sentences, Tokens, Vocabulary, Words, words_of
 from treeproj_fast.resuming import seeded
 from treeproj_fast.trees import MAX_WORDS, Tree
@@ -106,8 +108,12 @@ class Grammar(Product):
         with seeded(settings.seed):
             members = [new_member(pcfg, vocabulary, settings) for _ in range(settings.members or 1)]
             context = new_context(settings, vocabulary, len(pcfg.rules.symbols), encoder)
-        parser = pkgutil.resolve_name(settings.kind.parser_class)
-        return parser(pcfg, vocabulary, members, settings, context)
+            parser = pkgutil.resolve_name(settings.kind.parser_class)
+            grammar = parser(pcfg, vocabulary, members, settings, context)
+            if settings.span_model and settings.embedding:
+                symbols = len(pcfg.rules.symbols)
+                grammar.span_model = SpanModel(vocabulary, symbols, settings.embedding).eval()
+        return grammar
 
     @staticmethod
     def from_rules(rules: listed.Listing, diagonal: bool | None = None) -> "Grammar":
@@ -141,7 +147,7 @@ class Grammar(Product):
         """With ``precision="bf16"`` an encoder's matrix products are rounded, where that pays."""
 
         def build(told: _Description, tensors: dict[str, Tensor]) -> Grammar:
-            settings = told.settings.completed(cls.task)
+            settings = told.settings.as_in_version_1().completed(cls.task)
             if told.listing:
                 return cls.from_rules(told.listing, settings.kind.diagonal)
             pcfg = Pcfg(RuleSet(told.symbols, told.rules, told.tags), tensors.pop("rule_weights"))
@@ -300,24 +306,37 @@ class Grammar(Product):
         return found
 
     def _anchors(self, batch: Batch, given: Given) -> list[np.ndarray]:
-        each = zip(prune(self.pcfg, batch.tokens, batch.pruning, batch.guides), batch.indices)
+        each = zip(self._pruned(batch.tokens, batch.pruning, batch.guides), batch.indices)
         return [ranking.without_parts(self.rules, keys, given.required[at]) for keys, at in each]
 
     def _candidates(self, batch: Batch, arena: Arena | None) -> Inference[list[Best]]:
         _, tokens, pruning, guides, _ = batch
         if plan := self._chart_plan(pruning):
             return Charts(plan, tokens, len(self.members), arena)
-        anchors = prune(self.pcfg, tokens, pruning, guides)
+        anchors = self._pruned(tokens, pruning, guides)
         return self.forests(tokens, rivals=anchors, cutoff=pruning.components if pruning else 0.0)
 
     def _rival_anchors(
         self, tokens: Tokens, gold: Sequence[np.ndarray], pruning: Pruning
     ) -> list[np.ndarray]:
-        return list(map(np.union1d, prune(self.pcfg, tokens, pruning), gold))
+        return list(map(_merged, self._pruned(tokens, pruning), gold))
+
+    def _pruned(
+        self, tokens: Tokens, pruning: Pruning | None, guides: Guides = None
+    ) -> list[np.ndarray]:
+        """Coarse to fine: the k best are the first member's, among what the threshold leaves."""
+        anchors = prune(self.pcfg, tokens, pruning, guides)
+        if not (pruning and pruning.k_best):
+            return anchors
+        with torch.no_grad():
+            forests = self.forests(tokens, rivals=anchors, name_edges=True)
+            scored = ranking.scored(forests, islice(self.potentials(forests), 1))
+        best = (kbest.k_best(self.rules, own.keys, own.scores, pruning.k_best) for own in scored)
+        return [kbest.within_constituents(self.rules, *each) for each in zip(anchors, best)]
 
     def _chart_plan(self, pruning: Pruning | None) -> ChartPlan | None:
-        """Unpruned mixtures with no span potentials fill dense charts; all else is forests."""
-        if pruning or self.context or not self.layout.mixtures:
+        """Unpruned mixtures fill dense charts; all else is forests."""
+        if pruning or not self.layout.mixtures:
             return None
         if self._plan is None or self._plan.device != self.device:
             self._plan = ChartPlan(self.rules, self.device)
@@ -412,3 +431,9 @@ class Grammar(Product):
         )
         parses = grammar.decode(text) + grammar.decode(text, pruning=None)
         return [grammar.log_inside(text).detach(), torch.tensor([parse.score for parse in parses])]
+
+
+def _merged(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The union of two ascending arrays. ``np.union1d`` hashes, which is ten times slower."""
+    keys = np.sort(np.concatenate([first, second]), kind="stable")
+    return keys[np.diff(keys, prepend=-1) > 0]

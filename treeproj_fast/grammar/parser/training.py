@@ -3,6 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,14 @@ from torch import Tensor
 from treeproj_fast import kernels
 from treeproj_fast.batching import starts_of
 from treeproj_fast.grammar import storage
-from treeproj_fast.grammar.fit import Report, fit
+from treeproj_fast.grammar.fit import Lesson, Report, TrainingSet, fit
 from treeproj_fast.grammar.parser.grammar import Grammar
 from treeproj_fast.grammar.rules.pcfg import Pcfg
 from treeproj_fast.grammar.rules.ruleset import Kind, Symbol, anchor_of
 from treeproj_fast.grammar.rules.treebank import binarise, is_derivable, rules_in
 from treeproj_fast.grammar.settings import Settings
-from treeproj_fast.grammar.words.context import StateCache, span_loss, span_numbers, tag_loss
+from treeproj_fast.grammar.words.context import StateCache, tag_loss
+from treeproj_fast.grammar.words.spans import span_loss, span_numbers
 from treeproj_fast.grammar.words.vocabulary import Corpus, Tokens, Vocabulary, words_of
 from treeproj_fast.trees import MAX_WORDS, Tree, evalb
 
@@ -41,7 +43,8 @@ def train_grammar(
     With ``out``, each epoch is checkpointed there, the same call resumes, and the model is saved.
     ``report`` gets lines of progress. ``places`` is what those call the trees.
     """
-    settings = (settings or Settings()).completed("grammar", len(trees))
+    data = [*trees, "dev", *(dev or ())]
+    settings = _completed(settings or Settings(), len(trees), data, out)
     target = kernels.resolve_device(device)
     words_of([tree.words for tree in (*trees, *(dev or ()))], MAX_WORDS)
     _require_one_kind(trees, places)
@@ -80,8 +83,19 @@ def train_grammar(
     if grammar.context:
         states = StateCache(grammar.context, sentences, settings.freeze)
         stages = [(grammar, _TreebankInContext(grammar, *prepared, dev, states))]
-    fit(stages, [*trees, "dev", *(dev or ())], out, overwrite, report)
+    fit(stages, data, out, overwrite, report)
     return grammar
+
+
+def _completed(
+    given: Settings, trees: int, data: list[object], out: storage.Folder | None
+) -> Settings:
+    """A run that is resumed keeps the defaults that it began with."""
+    settings = given.completed("grammar", trees)
+    earlier = given.as_in_version_1().completed("grammar", trees)
+    if out is None or earlier == settings:
+        return settings
+    return earlier if storage.Checkpoint(Path(out), earlier, data).is_there() else settings
 
 
 def _require_one_kind(trees: Sequence[Tree], places: Sequence[str] | None) -> None:
@@ -97,7 +111,7 @@ def _warn(message: str) -> None:
     warnings.warn(message, stacklevel=3)
 
 
-class _Treebank:
+class _Treebank(TrainingSet):
     """A sentence's rivals are remembered while there is room."""
 
     score_name = "F1"
@@ -118,6 +132,16 @@ class _Treebank:
         rivals = [] if self.grammar.settings.kind.generative else self._rivals(indices)
         return self.grammar.training_losses(*self._batch(indices), rivals)
 
+    def side_lessons(self) -> dict[str, Lesson]:
+        if (model := self.grammar.span_model) is None:
+            return {}
+
+        def losses(indices: Sequence[int]) -> Iterator[Tensor]:
+            tokens, gold = self._batch(indices)
+            yield model.loss(tokens, *self._nodes(tokens, gold))
+
+        return {"spans": Lesson([model], losses, model.rates, pads=True)}
+
     def dev_score(self) -> float | None:
         if not self.dev:
             return None
@@ -126,6 +150,15 @@ class _Treebank:
 
     def _batch(self, indices: Sequence[int]) -> tuple[Tokens, list[np.ndarray]]:
         return self.corpus.batch(indices), [self.gold[at] for at in indices]
+
+    def _nodes(self, tokens: Tokens, gold: Sequence[np.ndarray]) -> tuple[Tensor, Tensor]:
+        """The span and the symbol of each node of the gold trees."""
+        start, end, step, _ = anchor_of(torch.from_numpy(np.concatenate(gold)))
+        first = start + torch.from_numpy(starts_of(tokens.lengths).repeat(list(map(len, gold))))
+        spans = span_numbers(tokens.lengths, first, end - start)
+        parent, kind, _, middle = self.grammar.rules.step_table[step, :4].long().T
+        chains = kind == Kind.CHAIN
+        return torch.cat([spans, spans[chains]]), torch.cat([parent, middle[chains]])
 
     def _rivals(self, indices: Sequence[int]) -> list[Any]:
         found = {at: self._cache[at] for at in indices if at in self._cache}
@@ -159,13 +192,10 @@ class _TreebankInContext(_Treebank):
         yield torch.stack(list(losses)).mean() + self._local_loss(tokens, gold)
 
     def _local_loss(self, tokens: Tokens, gold: Sequence[np.ndarray]) -> Tensor:
-        assert tokens.reading is not None
-        rules = self.grammar.rules
-        start, end, step, _ = anchor_of(torch.from_numpy(np.concatenate(gold)))
-        first = start + torch.from_numpy(starts_of(tokens.lengths).repeat(list(map(len, gold))))
-        spans = span_numbers(tokens.lengths, first, end - start)
-        parent, kind, _, middle = rules.step_table[step, :4].long().T
-        chains, words = kind == Kind.CHAIN, kind == Kind.LEXICAL
-        nodes = torch.cat([spans, spans[chains]]), torch.cat([parent, middle[chains]])
-        tags = torch.searchsorted(rules.tag_symbols, parent[words])
-        return span_loss(tokens.reading, *nodes) + tag_loss(tokens.reading, tags)
+        """It teaches the spans that pruning hides from the forest."""
+        assert tokens.reading and tokens.spans
+        rules, steps = self.grammar.rules, anchor_of(np.concatenate(gold))[2]
+        parent, kind = rules.step_table[steps, :2].long().T
+        tags = torch.searchsorted(rules.tag_symbols, parent[kind == Kind.LEXICAL])
+        spans = span_loss(tokens.spans.odds, *self._nodes(tokens, gold))
+        return spans + tag_loss(tokens.reading, tags)

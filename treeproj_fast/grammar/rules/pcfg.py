@@ -15,7 +15,6 @@ from treeproj_fast.grammar.rules.ruleset import (
     Rule,
     RuleSet,
     Symbol,
-    anchor_of,
     int_table,
 )
 
@@ -30,7 +29,7 @@ class Pcfg:
         self.rules, self.weights = rules, weights
         of_rule = weights.tolist()
         step_weights = []
-        chains: dict[tuple[int, int], float] = {}
+        unary: dict[tuple[int, int], float] = {}
         pairs: dict[tuple[int, int], list[tuple[int, float]]] = {}
         for parent, kind, left, right, rule, inner_rule in rules.steps:
             weight = 1.0 if kind == Kind.LEXICAL else of_rule[rule]
@@ -38,11 +37,11 @@ class Pcfg:
             step_weights.append(weight)
             if kind == Kind.BINARY:
                 pairs.setdefault((left, right), []).append((parent, weight))
-            elif kind in (Kind.UNARY, Kind.CHAIN):
-                chains[parent, left] = chains.get((parent, left), 0.0) + weight
+            elif kind == Kind.UNARY:
+                unary[parent, left] = weight
         # Neighbours then run loops of equal length, and seldom wait on the same sum.
-        links = sorted(chains, key=lambda link: (link[0] + link[1]) % len(rules.symbols))
-        link_weights = [chains[link] for link in links]
+        links = sorted(unary, key=lambda link: (link[0] + link[1]) % len(rules.symbols))
+        link_weights = [unary[link] for link in links]
         records = []
         for left, right in sorted(
             pairs, key=lambda pair: (pair[0] in rules.wide, pair[1] in rules.wide, len(pairs[pair]))
@@ -52,14 +51,13 @@ class Pcfg:
             records.append((left, right, *wide, len(links), len(parents)))
             links += [(parent, 0) for parent, _ in parents]
             link_weights += [weight for _, weight in parents]
-        self.step_weights = torch.tensor(step_weights)
         self._tables: dict[str, Tensor | int] = {
             "steps": rules.step_table,
-            "step_weights": self.step_weights,
+            "step_weights": torch.tensor(step_weights),
             "pairs": int_table(records, 6),
             "links": int_table(links, 2),
             "link_weights": torch.tensor(link_weights),
-            "unary_links": len(chains),
+            "unary_links": len(unary),
         }
 
     @classmethod
@@ -77,16 +75,6 @@ class Pcfg:
         tags = [at for at, symbol in enumerate(symbols) if symbol.role == "tag"]
         return cls(RuleSet(symbols, rules, tags), torch.tensor(weights))
 
-    def log_weights(self, anchors: np.ndarray, lexical: Tensor) -> np.ndarray:
-        """Of one sentence's anchors. ``lexical`` is [words, tags] log weights."""
-        starts, _, steps, _ = anchor_of(torch.from_numpy(anchors))
-        parents, kinds = self.rules.step_table[steps, :2].T
-        words = kinds == Kind.LEXICAL
-        tags = torch.searchsorted(self.rules.tag_symbols, parents[words])
-        weights = self.step_weights[steps].log()
-        weights[words] = lexical[starts[words], tags]
-        return weights.numpy()
-
     def prune(
         self,
         lexical: Tensor,
@@ -94,12 +82,14 @@ class Pcfg:
         threshold: float,
         span_scores: Sequence[Tensor] | None = None,
         limit: int | None = None,
+        potentials: Tensor | None = None,
     ) -> tuple[list[np.ndarray], Tensor]:
         """Each sentence's anchor keys with a posterior above ``threshold``, and its log Z.
 
         ``lexical`` is [tokens, tags] log weights. ``span_scores`` has an [n, n] tensor a sentence,
         whose [i, j] is added to the log weight of each tree with that span. The threshold rises
-        for a sentence that would keep over ``limit`` anchors a word.
+        for a sentence that would keep over ``limit`` anchors a word. ``potentials`` is
+        [spans, symbols], added to the log weight for each such node.
         """
         peaks = lexical.amax(1, keepdim=True).nan_to_num(neginf=0.0)
         weights = torch.zeros(len(lexical), len(self.rules.symbols))
@@ -119,7 +109,9 @@ class Pcfg:
                 **self._tables,
                 lexical=weights,
                 span_scores=padded,
+                potentials=potentials,
                 tokens=offset_tensor(lengths),
+                spans=offset_tensor([n * (n + 1) // 2 for n in lengths]),
                 capacities=capacities,
                 longest=longest,
                 threshold=threshold,

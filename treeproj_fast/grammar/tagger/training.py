@@ -7,7 +7,7 @@ from torch import Tensor
 
 from treeproj_fast import kernels
 from treeproj_fast.grammar import storage
-from treeproj_fast.grammar.fit import Report, fit
+from treeproj_fast.grammar.fit import Report, TrainingSet, fit
 from treeproj_fast.grammar.settings import Settings
 from treeproj_fast.grammar.tagger.hmm import count_transitions
 from treeproj_fast.grammar.tagger.tagger import Tagger
@@ -64,7 +64,7 @@ def accuracy(gold: Sequence[Sequence[str]], found: Sequence[Sequence[str]]) -> t
     return 100 * tokens, 100 * sum(map(all, matches)) / len(matches)
 
 
-class _TaggedText:
+class _TaggedText(TrainingSet):
     score_name = "accuracy"
 
     def __init__(

@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treeproj_fast.batching import Ints, ranges, starts_of
+from treeproj_fast.batching import Ints, starts_of
 from treeproj_fast.grammar.settings import Settings
 from treeproj_fast.grammar.words.layers import BiLstm, Linear
+from treeproj_fast.grammar.words.spans import SpanOdds, span_ends
 from treeproj_fast.grammar.words.vocabulary import Reading, Tokens, Vocabulary, Words
 from treeproj_fast.models.word_states import Recipe, WordStates
 
@@ -22,6 +23,9 @@ RATES = {"pretrained": (8e-5, 1e-4), "reader": (1.5e-3, 0.02), "_scorer": (2e-3,
 _SPAN_WIDTH = 192
 _CACHED_SPANS, _MOST_SPANS = 1024, 1 << 18
 _RARITY = -6.0  # the log odds that a span has some given symbol, before training
+# Pruning scales the scores, since they are surer than they are right. Training is quicker with
+# fewer rivals, and always has the gold tree.
+_TRUST, _TRUST_IN_TRAINING = 0.25, 0.3
 
 
 class Context(nn.Module):
@@ -58,11 +62,12 @@ class Context(nn.Module):
         vectors = self.dropout(vectors + 0.3 * self.reader_skip(states))
         counted = tokens.scores.to(states.device) + self.log_shares
         tags = (self.tag_scorer(vectors) + 0.5 * counted).log_softmax(1)
-        spans = self.span_scorer(vectors, np.array(tokens.lengths)) if self.span_scorer else None
-        scores = tags - self.log_shares
-        return tokens._replace(
-            scores=scores.detach().cpu(), reading=Reading(vectors, tags, scores, spans)
-        )
+        scores, spans = tags - self.log_shares, None
+        if self.span_scorer:
+            odds = self.span_scorer(vectors, np.array(tokens.lengths))
+            spans = SpanOdds(odds, 1.0, _TRUST_IN_TRAINING if odds.requires_grad else _TRUST)
+        reading = Reading(vectors, tags, scores)
+        return tokens._replace(scores=scores.detach().cpu(), reading=reading, spans=spans)
 
 
 def new_context(
@@ -91,7 +96,7 @@ class SpanScorer(nn.Module):
         nn.init.constant_(self.output.bias, _RARITY)
 
     def forward(self, vectors: Tensor, lengths: Ints) -> Tensor:
-        """``[span, symbol]``, in the order of ``span_numbers``."""
+        """``[span, symbol]``, in the order of ``words/spans.py``."""
         device, firsts = vectors.device, starts_of(lengths)
         first, last, before, after = self.ends(vectors).chunk(4, 1)
         opens, closes = (
@@ -104,11 +109,7 @@ class SpanScorer(nn.Module):
         last = last + torch.where(closes.to(device), self.outside[1], after.roll(-1, 0))
         left, right = self.factors(vectors).chunk(2, 1)
         sides = torch.cat([first, left], 1), torch.cat([last, right], 1)
-        counts, starts = spans_from(lengths), np.arange(len(vectors))
-        ends = (
-            torch.from_numpy(at).to(device)
-            for at in (starts.repeat(counts), ranges(starts, counts))
-        )
+        ends = (torch.from_numpy(at).to(device) for at in span_ends(lengths))
         # Under autograd, each part would have a gradient as large as all the words.
         parts, at_once = (
             [],
@@ -122,27 +123,8 @@ class SpanScorer(nn.Module):
         return torch.cat(parts)
 
 
-def spans_from(lengths: Ints) -> Ints:
-    """How many spans start at each token."""
-    return lengths.repeat(lengths) - ranges(0 * lengths, lengths)
-
-
-def span_numbers(lengths: Sequence[int], tokens: Tensor, extents: Tensor) -> Tensor:
-    """Spans are in the order of their first token, and then of their last."""
-    return torch.from_numpy(starts_of(spans_from(np.array(lengths))))[tokens] + extents
-
-
 def tag_loss(reading: Reading, tags: Tensor) -> Tensor:
     return F.nll_loss(reading.tags, tags.to(reading.tags.device), reduction="sum")
-
-
-def span_loss(reading: Reading, spans: Tensor, symbols: Tensor) -> Tensor:
-    """Each (span, symbol) on its own. It teaches the spans that pruning hides from the forest."""
-    assert reading.spans is not None
-    gold = torch.zeros(reading.spans.shape).index_put_((spans, symbols), torch.ones(()))
-    return F.binary_cross_entropy_with_logits(
-        reading.spans, gold.to(reading.spans), reduction="sum"
-    )
 
 
 class StateCache:

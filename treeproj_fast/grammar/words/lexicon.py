@@ -11,8 +11,6 @@ from treeproj_fast.grammar.words import context
 from treeproj_fast.grammar.words.vocabulary import ENDING, WORD, Tokens, Vocabulary
 
 FEATURE_DROPOUT = 2.0
-DROPOUT = 0.45
-EMBEDDING_DROPOUT = 0.3
 
 
 class Mixtures(NamedTuple):
@@ -29,9 +27,12 @@ class WordEncoder(nn.Module):
     drop_rates: Tensor
     tag_shares: Tensor
 
-    def __init__(self, vocabulary: Vocabulary, embedding: int) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, embedding: int, dropout: tuple[float, float] = (0.3, 0.45)
+    ) -> None:
+        """``dropout`` is of the summed embeddings, and of the result."""
         super().__init__()
-        counts = vocabulary.embedding_counts
+        counts, self._dropout = vocabulary.embedding_counts, dropout
         # The rarer a feature, the more often training hides it, so shared features learn too.
         rates = FEATURE_DROPOUT / (FEATURE_DROPOUT + counts)
         self.register_buffer("drop_rates", rates, persistent=False)
@@ -44,21 +45,23 @@ class WordEncoder(nn.Module):
     def forward(self, tokens: Tokens) -> Tensor:
         device = self.embeddings.device
         features = tokens.features.to(device)
-        if self._is_learning():
+        if _is_learning(self):
             kept = torch.rand(features.shape, device=device) >= self.drop_rates[features]
             features = features * kept
         vectors = functional.embedding_bag(features, self.embeddings, mode="sum")
         vectors = vectors + self.from_tags(tokens.scores.to(device).exp() * self.tag_shares)
-        vectors = self._dropped(vectors, EMBEDDING_DROPOUT)
-        return self._dropped(self.hidden(vectors).relu(), DROPOUT)
+        vectors = dropped(self, vectors, self._dropout[0])
+        return dropped(self, self.hidden(vectors).relu(), self._dropout[1])
 
-    def _is_learning(self) -> bool:
-        return self.training and torch.is_grad_enabled()
 
-    def _dropped(self, values: Tensor, rate: float) -> Tensor:
-        if not self._is_learning():
-            return values
-        return values * (torch.rand_like(values) >= rate).float().div_(1 - rate)
+def _is_learning(module: nn.Module) -> bool:
+    return module.training and torch.is_grad_enabled()
+
+
+def dropped(module: nn.Module, values: Tensor, rate: float) -> Tensor:
+    if not _is_learning(module):
+        return values
+    return values * (torch.rand_like(values) >= rate).float().div_(1 - rate)
 
 
 class LearnedLexicon(nn.Module):

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treeproj_fast.grammar.words.spans import SpanOdds
 from treeproj_fast.grammar.words.spelling import Speller
 
 type Words = Sequence[str]
@@ -100,7 +101,6 @@ class Reading(NamedTuple):
     vectors: Tensor  # [tokens, d]
     tags: Tensor  # [tokens, tags] log probabilities
     scores: Tensor  # the same, as ``Tokens.scores``
-    spans: Tensor | None  # [spans, symbols] log potentials
 
 
 class Tokens(NamedTuple):
@@ -110,6 +110,7 @@ class Tokens(NamedTuple):
     scores: Tensor  # [tokens, tags] log weight of the word given each tag
     lengths: list[int]
     reading: Reading | None = None
+    spans: SpanOdds | None = None
     allowed: Tensor | None = None  # [tokens, tags], if the caller gave tags
 
     @property
