@@ -18,7 +18,8 @@ using ForestKernels = KernelList<Prune, BuildForest, ForestPass<MixtureOverlap>,
                                  ForestPass<SubtypeOverlap>, ForestDecode>;
 using ExactKernels = KernelList<PanelProducts, SplitSums, SplitGradients, ChartDecode>;
 using TaggerKernels =
-    KernelList<PruneTags, LatticePass<MixtureChain>, LatticePass<SubtypeChain>, LatticeDecode>;
+    KernelList<PruneTags, LatticePass<MixtureChain<false>>, LatticePass<MixtureChain<true>>,
+               LatticePass<SubtypeChain>, LatticeDecode>;
 using Kernels = decltype(KernelList<Overlaps, OverlapGradients>{} + ForestKernels{} +
                          ExactKernels{} + TaggerKernels{});
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from functools import cache
 
 import torch
+from torch.distributions import MultivariateNormal
 
 from treeproj_fast import kernels
 
@@ -31,7 +32,7 @@ def on_cpu():
     return kernels.use_backend(kernels.INSTRUCTION_SETS[-1])
 
 
-def random_rules(seed, components=3, dimensions=2, diagonal=True):
+def random_rules(seed, components=3, dimensions=2, diagonal=True, full=False):
     """S reaches T through both A and B, and A is a tag as well as a phrase."""
     rng = random.Random(seed)
     shapes = [("root", "ROOT", ["S"]), ("root", "ROOT", [rng.choice("ABT")])]
@@ -45,7 +46,11 @@ def random_rules(seed, components=3, dimensions=2, diagonal=True):
 
     def gaussian():
         sigmas = [rng.uniform(-1.3, -0.5) for _ in range(dimensions if diagonal else 1)]
-        return {"mu": [rng.uniform(-0.5, 0.5) for _ in range(dimensions)], "log_sigma": sigmas}
+        own = {"mu": [rng.uniform(-0.5, 0.5) for _ in range(dimensions)], "log_sigma": sigmas}
+        shears = range(full * dimensions * (dimensions - 1) // 2)
+        return own | (
+            {"shear": [rng.uniform(-1.6, 1.6) / dimensions for _ in shears]} if full else {}
+        )
 
     def component(kind):
         return {"log_weight": rng.uniform(-1, 1)} | {slot: gaussian() for slot in SLOTS[kind]}
@@ -69,6 +74,7 @@ def numbers(rules):
             found.append(component["log_weight"])
             for slot in SLOTS[rule["type"]]:
                 found += [*component[slot]["mu"], *component[slot]["log_sigma"]]
+                found += component[slot].get("shear", [])
     return torch.tensor(found, dtype=torch.float64)
 
 
@@ -131,6 +137,24 @@ def max_rule_scores(shapes, trees, log_weights):
     }
 
 
+def sheared(spread, size, power=1):
+    """A A^T, as docs/grammars.md defines it, from rows of log sigmas and then any shears."""
+    lower = torch.eye(size, dtype=torch.float64).repeat(len(spread), 1, 1)
+    places = [(i, j) for i in range(size) for j in range(i)]
+    for (i, j), shear in zip(places, spread[:, size:].T):
+        lower[:, i, j] = shear
+    factor = torch.diag_embed((power * spread[:, :size]).exp().expand(-1, size)) @ lower
+    return factor @ factor.mT
+
+
+def on_a_grid(mean, reach, points, **matrix):
+    """Densities over a square grid, as [Gaussians, points]; the points; and the area of each."""
+    line = torch.linspace(-reach, reach, points, dtype=torch.float64)
+    grid = torch.cartesian_prod(line, line)
+    densities = MultivariateNormal(mean, **matrix).log_prob(grid[:, None]).exp().T
+    return densities, grid, (2 * reach / (points - 1)) ** 2
+
+
 class Enumeration:
     """``values`` is ``numbers(rules)``, and takes the gradients."""
 
@@ -138,7 +162,7 @@ class Enumeration:
         self.shapes = [(rule["type"], rule["lhs"], tuple(rule["rhs"])) for rule in rules]
         self.values = numbers(rules).requires_grad_()
         first = rules[0]["components"][0][SLOTS[rules[0]["type"]][0]]
-        self._sizes = [len(first["mu"]), len(first["log_sigma"])]
+        self._sizes = [len(first["mu"]), len(first["log_sigma"]) + len(first.get("shear", []))]
         self._mixtures, at = [], 0
         for rule in rules:
             size = 1 + len(SLOTS[rule["type"]]) * sum(self._sizes)
@@ -151,9 +175,10 @@ class Enumeration:
         return self._mixtures[rule][:, start : start + sum(self._sizes)].split(self._sizes, 1)
 
     def _overlap(self, rule, slot, child):
-        (mean, sigma), (other, spread) = self._gaussians(rule, slot), self._gaussians(child, 0)
-        width = ((2 * sigma[:, None]).exp() + (2 * spread).exp()).sqrt()
-        return torch.distributions.Normal(mean[:, None], width).log_prob(other).sum(2).exp()
+        (mean, spread), (other, its) = self._gaussians(rule, slot), self._gaussians(child, 0)
+        size = mean.shape[1]
+        both = sheared(spread, size)[:, None] + sheared(its, size)
+        return MultivariateNormal(mean[:, None], both).log_prob(other).exp()
 
     def _weights(self, tree):
         weights = self._mixtures[tree[0]][:, 0].exp()
@@ -165,3 +190,29 @@ class Enumeration:
         """Every tree of the sentence, and their log weights."""
         trees = derivations(self.shapes, words)
         return trees, torch.stack([self._weights(tree).sum() for tree in trees]).log()
+
+
+class Integration(Enumeration):
+    """In two dimensions, with each integral a sum over a grid."""
+
+    def _density(self, rule, slot):
+        mean, spread = self._gaussians(rule, slot)
+        return on_a_grid(mean, 4, 101, covariance_matrix=sheared(spread, 2))
+
+    def _overlap(self, rule, slot, child, moment=lambda grid: 1):
+        (above, grid, area), (below, *_) = self._density(rule, slot), self._density(child, 0)
+        return above * moment(grid) @ below.T * area
+
+    def posterior_mean(self, tree, node):
+        """Of the vector of a node of the tree."""
+
+        def weight(own, moment):
+            weights = self._mixtures[own[0]][:, 0].exp()
+            for slot, child in enumerate(own[3:], self.shapes[own[0]][0] != "root"):
+                chosen = [moment] if child is node else []
+                overlap = Integration._overlap(self, own[0], slot, child[0], *chosen)
+                weights = weights * (overlap @ weight(child, moment))
+            return weights
+
+        totals = [weight(tree, lambda grid, at=at: grid[:, at]).sum() for at in range(2)]
+        return torch.stack(totals) / self._weights(tree).sum()

@@ -81,8 +81,30 @@ def test_device_bodies_equal_the_cpu_kernels(pruning, gpu):
 )
 def test_random_grammars_against_enumeration(device, seed, components, dimensions, diagonal):
     rules = oracle.random_rules(seed, components, dimensions, diagonal)
-    rng, listed = random.Random(seed), oracle.Enumeration(rules)
-    sentences = [rng.choices(oracle.WORDS, k=length) for length in (3, 1, 2)]
+    check_random_grammar(device, seed, rules, oracle.Enumeration(rules), diagonal)
+
+
+@settings(max_examples=3)
+@example(0, 16)
+@given(st.integers(0, 10**6), st.sampled_from([3, 5]))
+def test_full_covariances_against_enumeration(device, seed, dimensions):
+    rules = oracle.random_rules(seed, 3, dimensions, full=True)
+    check_random_grammar(device, seed, rules, oracle.Enumeration(rules))
+
+
+def test_full_covariances_against_numerical_integration(default_device):
+    rules = oracle.random_rules(1, full=True)
+    check_random_grammar(default_device, 1, rules, oracle.Integration(rules))
+
+
+def test_full_covariances_on_device_bodies(gpu):
+    rules = oracle.random_rules(2, 2, 3, full=True)
+    check_random_grammar(gpu, 2, rules, oracle.Enumeration(rules), lengths=(2, 1, 1))
+
+
+def check_random_grammar(device, seed, rules, listed, diagonal=None, lengths=(3, 1, 2)):
+    rng = random.Random(seed)
+    sentences = [rng.choices(oracle.WORDS, k=length) for length in lengths]
     forests = [listed.trees(words) for words in sentences]
     totals = torch.stack([weights.logsumexp(0) for _, weights in forests])
     picks = [rng.randrange(len(trees)) for trees, _ in forests]
@@ -232,7 +254,8 @@ def test_a_bad_rule_is_named(change, message):
         Grammar.from_rules(rules)
 
 
-def test_listed_rules_survive_saving(tmp_path):
-    rules = RECORDED["diagonal"]["rules"]
+@pytest.mark.parametrize("full", [False, True])
+def test_listed_rules_survive_saving(tmp_path, full):
+    rules = oracle.random_rules(0, dimensions=3, full=full)
     Grammar.from_rules(rules).save(tmp_path)
     close(oracle.numbers(Grammar.load(tmp_path).to_rules()), oracle.numbers(rules), 1e-6)

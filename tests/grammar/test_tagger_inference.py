@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.grammar.oracle import close
+from tests.grammar.oracle import close, on_a_grid, sheared
 from treeproj_fast.grammar import Settings, Tagger, train_tagger
 from treeproj_fast.grammar.inference import lattice
 from treeproj_fast.grammar.tagger.hmm import prune_tags
@@ -24,6 +24,7 @@ MODELS = [
     Settings("gm-lveg-d", components=11, dimensions=2),
     Settings("lvg-d", subtypes=3),
     Settings("lvg-g", subtypes=9),
+    Settings("gm-lveg-f", components=3, dimensions=2, lexical_components=2),
 ]
 
 
@@ -43,11 +44,15 @@ def random_tagger(settings):
 
 
 def density(mean, log_sigma):
-    """[components, d, grid]"""
+    """[components, independent parts, grid], and the grid's step."""
+    if log_sigma.shape[1] > mean.shape[1]:
+        precision = sheared(log_sigma.double().cpu(), 2, power=-1)
+        found, _, area = on_a_grid(mean.double().cpu(), 8, 81, precision_matrix=precision)
+        return found[:, None].to(mean.device), area
     normal = torch.distributions.Normal(
         mean.double()[..., None], log_sigma.double().exp()[..., None]
     )
-    return normal.log_prob(GRID.to(mean.device)).exp()
+    return normal.log_prob(GRID.to(mean.device)).exp(), 0.05
 
 
 def path_weight(member, emissions, path):
@@ -63,13 +68,14 @@ def path_weight(member, emissions, path):
     message = weights[steps[0]]
     for at, (into, out) in enumerate(itertools.pairwise(steps)):
         log_weight, mean, log_sigma = (part[3 * at + path[at]] for part in emissions)
-        integrals = torch.einsum(
-            "adx,edx,bdx->aebd",
-            density(member.mean[1][into], member.log_sigma[1][into]),
-            density(mean, log_sigma),
-            density(member.mean[0][out], member.log_sigma[0][out]),
-        )
-        overlaps = (integrals * 0.05 * 2 * math.pi * math.sqrt(3)).prod(3)
+        gaussians = [
+            (member.mean[1][into], member.log_sigma[1][into]),
+            (mean, log_sigma),
+            (member.mean[0][out], member.log_sigma[0][out]),
+        ]
+        densities, areas = zip(*(density(*gaussian) for gaussian in gaussians))
+        integrals = torch.einsum("adx,edx,bdx->aebd", *densities) * areas[0]
+        overlaps = integrals.prod(3) * (2 * math.pi * math.sqrt(3)) ** mean.shape[1]
         message = (
             torch.einsum("a,e,aeb->b", message, log_weight.double().exp(), overlaps) * weights[out]
         )
@@ -110,7 +116,7 @@ def test_loss_gradients_and_tags(settings, device):
     check_against_enumeration(settings, device, [["x", "new", "y"], ["z"], ["y", "x"]])
 
 
-@pytest.mark.parametrize("settings", [MODELS[1], MODELS[3]], ids=lambda settings: settings.model)
+@pytest.mark.parametrize("settings", MODELS[1::2], ids=lambda settings: settings.model)
 def test_device_bodies(settings, gpu):
     check_against_enumeration(settings, gpu, [["x", "y"], ["z"]])
 

@@ -17,7 +17,7 @@ from treeproj_fast.trees import Tree
 
 TRAIN, TEST = toy.treebank(80), toy.treebank(20, seed=1)
 WORDS = [tree.words for tree in TEST]
-QUICK = Settings(members=2, epochs=3, batch=8, subtypes=4, dimensions=4)
+QUICK = Settings(members=2, epochs=3, batch=8, subtypes=4, dimensions=4, embedding=16)
 
 
 @pytest.fixture(scope="module")
@@ -76,9 +76,11 @@ def test_a_parse_depends_on_neither_its_batch_nor_other_threads(grammar):
         assert one.score == pytest.approx(together.score, abs=1e-4)
 
 
-@pytest.mark.parametrize("model", ["gm-lveg-s", "lvg-g", "cvg"])
-def test_a_killed_run_resumes_to_the_same_model(model, tmp_path):
-    settings = replace(QUICK, model=model, members=1)
+@pytest.mark.parametrize(
+    "options", [{}, {"model": "lvg-g"}, {"model": "cvg"}, {"components": "auto", "epochs": 5}]
+)
+def test_a_killed_run_resumes_to_the_same_model(options, tmp_path):
+    settings = replace(QUICK, members=1, **options)
 
     def kill(line):
         if line.startswith("epoch 2/") and "F1" in line:

@@ -1,5 +1,6 @@
 """Options that ``grammar train`` and ``tagger train`` share."""
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -25,7 +26,7 @@ Exact = Annotated[bool, typer.Option("--exact", help="Prune nothing.")]
 _SETTINGS = {
     "model": "One of {models}.",
     "members": "Models whose posteriors are multiplied.",
-    "components": "K: the most Gaussians in a rule's mixture.",
+    "components": "K: the most Gaussians in a rule's mixture, or auto to learn each rule's.",
     "lexical_components": "The Gaussians in a word's mixture.",
     "dimensions": "d: the size of a latent vector.",
     "subtypes": "Subtypes of each symbol of an LVG.",
@@ -48,6 +49,8 @@ def with_settings(task: Task) -> Callable[[Callable[..., None]], Callable[..., N
     def decorate(train: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(train)
         def command(**given: Any) -> None:
+            with contextlib.suppress(TypeError, ValueError):  # it may be auto
+                given["components"] = int(given["components"])
             settings = Settings(**{name: given.pop(name) for name in _SETTINGS})
             settings.completed(task)
             train(settings, **given)
@@ -57,7 +60,8 @@ def with_settings(task: Task) -> Callable[[Callable[..., None]], Callable[..., N
         for name, text in _SETTINGS.items():
             option = typer.Option(help=text.format(models=", ".join(models_for(task))))
             field = of_settings[name]
-            parameters.append(field.replace(annotation=Annotated[field.annotation, option]))
+            kind = str | None if name == "components" else field.annotation
+            parameters.append(field.replace(annotation=Annotated[kind, option]))
         command.__dict__["__signature__"] = inspect.Signature(parameters)
         return command
 

@@ -3,12 +3,14 @@
 # So that the command line can read the settings without importing torch.
 __lazy_modules__ = [
     "treeproj_fast.grammar.parser.grammar",
+    "treeproj_fast.grammar.parser.results",
     "treeproj_fast.grammar.parser.training",
     "treeproj_fast.grammar.tagger.tagger",
     "treeproj_fast.grammar.tagger.training",
 ]
 
-from treeproj_fast.grammar.parser.grammar import Analysis, Grammar, Parse
+from treeproj_fast.grammar.parser.grammar import Grammar
+from treeproj_fast.grammar.parser.results import Analysis, LatentParse, Parse
 from treeproj_fast.grammar.parser.training import train_grammar
 from treeproj_fast.grammar.settings import Pruning, Settings
 from treeproj_fast.grammar.tagger.tagger import Tagger, Tagging
@@ -17,6 +19,7 @@ from treeproj_fast.grammar.tagger.training import train_tagger
 __all__ = [
     "Analysis",
     "Grammar",
+    "LatentParse",
     "Parse",
     "Pruning",
     "Settings",

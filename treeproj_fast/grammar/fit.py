@@ -52,6 +52,12 @@ class TrainingSet(ABC):
         """For the parts of the model that learn apart from its members."""
         return {}
 
+    def before_epoch(self, epoch: int) -> None:  # noqa: B027
+        """Where a model may change its shape. A resumed run must come to the same."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Called once, with the model at its best epoch."""
+
     @abstractmethod
     def losses(self, indices: Sequence[int]) -> Iterator[Tensor]:
         """Each member's summed loss on these sentences; with an encoder, the whole model's."""
@@ -80,6 +86,7 @@ def fit(
             _run_epochs(*part, {}, None, report)
         model.use_precision(model.settings.precision)
         _run_epochs(*stages[-1], resumed, checkpoint, report)
+        stages[-1][1].finish()
         model.use_precision("fp32")
         if checkpoint:
             storage.write(checkpoint.path.parent, *model.stored())
@@ -113,6 +120,7 @@ def _run_epochs(
             desc=name, total=total, unit="sentence", leave=False, disable=None if report else True
         )
         with seeded(settings.seed * 1_000_003 + epoch + 1), bar, torch.enable_grad():
+            sentences.before_epoch(epoch)
             members.train()
             loss, *_ = [own.run_epoch(epoch, bar.update) for own in learners.values()]
         seconds = time.process_time() - started

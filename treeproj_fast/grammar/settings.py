@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-MAX_COMPONENTS = 64
+MAX_COMPONENTS, MAX_FULL_DIMENSIONS = 64, 16
 TAG_THRESHOLD = 0.004
 
 type Task = Literal["grammar", "tagger"]
+type Covariance = Literal["spherical", "diagonal", "full"]
 
 
 class Model(NamedTuple):
@@ -19,7 +20,7 @@ class Model(NamedTuple):
     parser_defaults: Mapping[str, int] = {}
     fixed: Mapping[str, int] = {}  # settings that are not the user's to choose
     generative: bool = False  # trained by EM
-    diagonal: bool = False
+    covariance: Covariance = "spherical"
     parser_class: str = "treeproj_fast.grammar.parser.grammar:Grammar"
 
 
@@ -39,7 +40,10 @@ _COUNTED = _LVG._replace(
 
 MODELS = {
     "gm-lveg-s": _GM_LVEG,
-    "gm-lveg-d": _GM_LVEG._replace(diagonal=True),
+    "gm-lveg-d": _GM_LVEG._replace(covariance="diagonal"),
+    "gm-lveg-f": _GM_LVEG._replace(
+        covariance="full", parser_defaults={"span_model": True, "dimensions": 8}
+    ),
     "lvg-g": _LVG._replace(generative=True),
     "lvg-d": _LVG,
     "pcfg": _COUNTED._replace(tagger=None),
@@ -67,7 +71,7 @@ class Settings:
 
     model: str = "gm-lveg-s"
     members: int | None = None
-    components: int | None = None
+    components: int | Literal["auto"] | None = None
     lexical_components: int = 1
     dimensions: int | None = None
     subtypes: int = 16
@@ -84,7 +88,11 @@ class Settings:
     span_model: bool | None = None
 
     def __post_init__(self) -> None:
-        for name in ("components", "lexical_components", "subtypes", "members"):
+        if self.components != "auto":
+            if isinstance(self.components, str):
+                raise ValueError(f"components must be a number or auto, not {self.components!r}")
+            _require("components", self.components, 1, MAX_COMPONENTS)
+        for name in ("lexical_components", "subtypes", "members"):
             _require(name, getattr(self, name), 1, MAX_COMPONENTS)
         for name in ("dimensions", "embedding"):
             _require(name, getattr(self, name), 1, 256)
@@ -110,6 +118,12 @@ class Settings:
         defaults = {"members": 1, "epochs": 6, "batch": batch, "span_model": False}
         defaults |= _DEFAULTS[task]
         defaults |= self.kind.parser_defaults if task == "grammar" else {}
+        if self.kind.covariance == "full":
+            _require("dimensions, with full covariances,", self.dimensions, 1, MAX_FULL_DIMENSIONS)
+        if self.components == "auto" and (
+            task == "tagger" or self.kind.grammar != _GM_LVEG.grammar
+        ):
+            raise ValueError("components can be auto only for a GM-LVeG parser")
         is_reranker = self.kind.parser_class != Model._field_defaults["parser_class"]
         if self.encoder:
             if self.kind.generative or is_reranker:

@@ -3,6 +3,7 @@
 // `credit` passes the gradient of one row's entries, `outer`, to the table.
 #pragma once
 
+#include "grammar/bordered.h"
 #include "grammar/lattice/pass.h"
 
 namespace treeproj::grammar {
@@ -13,8 +14,10 @@ namespace treeproj::grammar {
 //   [tags, tags, components, 1 + 2d]  the transitions' Gaussians over their second tag
 //   [tags, tags, 1 + 2d, width]       those over their first, with the weight in c
 //   [emissions, lexical_components, 1 + 2d]
+// A Full one has c, the lower triangle of a matrix p, and then h.
+template <bool Full>
 struct MixtureChain : ChainTable {
-  static constexpr const char* kName = "mixture_lattice";
+  static constexpr const char* kName = Full ? "full_mixture_lattice" : "mixture_lattice";
 
   Int dimensions, lexical_components;
   bool spherical;  // every dimension has the same p
@@ -22,7 +25,8 @@ struct MixtureChain : ChainTable {
 
   void check() const {
     ChainTable::check();
-    require(within(dimensions - 1, 1, 256) && within(lexical_components - 1, 1, 64),
+    require(within(dimensions - 1, 1, Full ? kMaxFullDimensions : 256) &&
+                within(lexical_components - 1, 1, 64),
             "dimensions or lexical_components is out of range");
   }
 
@@ -57,16 +61,7 @@ struct MixtureChain : ChainTable {
           accumulate<Team>(gradient + at.in + field, total);
           accumulate<Team>(gradient + at.emission + field, total);
         };
-        Part value[1];
-        integrals(at, {0}, value);
-        const Part posterior = outer.parts[part] * value[0];
-        share(0, posterior);
-        for (Index i = 1; i < size(); i += 2) {
-          const Part variance = 1.0f / summed<Part>(at, i + 1),
-                     mean = summed<Part>(at, i) * variance;
-          share(i, posterior * mean);
-          share(i + 1, -0.5f * posterior * (mean * mean + variance));
-        }
+        share_moments(at, outer.parts[part], share);
       }
     }
   }
@@ -76,7 +71,9 @@ struct MixtureChain : ChainTable {
     Index in, out, emission;
   };
 
-  TP_INLINE Index size() const { return 1 + 2 * dimensions; }
+  TP_INLINE Index size() const {
+    return 1 + dimensions + (Full ? triangle(dimensions) : dimensions);
+  }
   TP_INLINE Index first_out() const { return tags * width() + pairs() * components * size(); }
   TP_INLINE Index first_emission() const { return first_out() + pairs() * size() * width(); }
 
@@ -93,8 +90,55 @@ struct MixtureChain : ChainTable {
     return shared + table.data[at.in + shift + field];
   }
 
+  template <class V>
+  TP_INLINE Bordered<V> system(const Places& at, Index shift) const {
+    return {dimensions, [&](Int i) { return summed<V>(at, 1 + i, shift); }};
+  }
+
+  template <class V>
+  TP_INLINE V integral(const Places& at, Index shift, Bordered<V>& own, bool invert) const {
+    const V log_determinant = own.sweep(invert);
+    return exponential(summed<V>(at, 0, shift) + 0.5f * (own.quadratic_form() - log_determinant));
+  }
+
+  // share(field, its gradient): each is a moment of the product of the three Gaussians.
+  template <class V>
+  TP_INLINE void share_moments(const Places& at, V outer, auto&& share) const {
+    if constexpr (Full) {
+      Bordered<V> own = system<V>(at, 0);
+      const V posterior = outer * integral(at, 0, own, true);
+      share(0, posterior);
+      own.each_moment([&](Int i, V square, V variance) {
+        share(1 + i, -0.5f * posterior * (square + variance));
+      });
+      for (Int i = 0; i < dimensions; ++i) {
+        share(1 + triangle(dimensions) + i, posterior * own.solution(i));
+      }
+    } else {
+      V value[1];
+      integrals(at, {0}, value);
+      const V posterior = outer * value[0];
+      share(0, posterior);
+      for (Index i = 1; i < size(); i += 2) {
+        const V variance = 1.0f / summed<V>(at, i + 1), mean = summed<V>(at, i) * variance;
+        share(i, posterior * mean);
+        share(i + 1, -0.5f * posterior * (mean * mean + variance));
+      }
+    }
+  }
+
+  template <class V, int Count>
+    requires Full
+  TP_INLINE void integrals(const Places& at, const Index (&shifts)[Count], V (&out)[Count]) const {
+    for (int r = 0; r < Count; ++r) {
+      Bordered<V> own = system<V>(at, shifts[r]);
+      out[r] = integral(at, shifts[r], own, false);
+    }
+  }
+
   // Four dimensions share a division and a logarithm; more could leave float32's range.
   template <class V, int Count>
+    requires(!Full)
   TP_INLINE void integrals(const Places& at, const Index (&shifts)[Count], V (&out)[Count]) const {
     for (int r = 0; r < Count; ++r) out[r] = summed<V>(at, 0, shifts[r]);
     if (spherical && dimensions % 2 == 0 && dimensions <= 8) {  // needs no logarithm

@@ -4,7 +4,7 @@ import pkgutil
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, cast, overload
 
 import numpy as np
 import torch
@@ -17,15 +17,18 @@ from treeproj_fast.grammar.inference.chart import Arena, Charts
 from treeproj_fast.grammar.inference.chart_plan import ChartPlan
 from treeproj_fast.grammar.inference.forest import Forests
 from treeproj_fast.grammar.inference.interface import Best, Inference
-from treeproj_fast.grammar.parser import kbest, ranking
+from treeproj_fast.grammar.parser import kbest, ranking, results
 from treeproj_fast.grammar.parser.candidates import Guides, attempts, checked_guides, prune
 from treeproj_fast.grammar.parser.given import Brackets, Given, Tags
+from treeproj_fast.grammar.parser.results import Analysis, LatentParse, Parse
+from treeproj_fast.grammar.parser.vectors import posterior_means
 from treeproj_fast.grammar.product import Product
 from treeproj_fast.grammar.rules.pcfg import Pcfg
 from treeproj_fast.grammar.rules.ruleset import Rule, RuleSet, Symbol
 from treeproj_fast.grammar.rules.treebank import Transcriber, binarise
 from treeproj_fast.grammar.settings import Pruning, Settings, Task, require_precision
 from treeproj_fast.grammar.weights import listed
+from treeproj_fast.grammar.weights.gaussians import MixtureGrammar
 from treeproj_fast.grammar.weights.member import Layout, Member
 from treeproj_fast.grammar.words.context import Context, new_context
 from treeproj_fast.grammar.words.span_model import SpanModel
@@ -40,17 +43,6 @@ _CPU_CHART_BYTES = 256 << 20
 _EXACT_LIMIT_FLOATS = 1 << 31
 _UNPRUNED_FOREST_WORDS = 40
 _MOST_PARSES = 10_000
-
-
-class Parse(NamedTuple):
-    tree: Tree
-    score: float  # the log product of posteriors, a member on average; for a CVG, its score
-    last_resort: bool  # the grammar has no tree for these words, so this one is flat
-
-
-class Analysis(NamedTuple):
-    parses: list[Parse]  # the best first
-    brackets: list[tuple[str, int, int, float]]  # the best tree's, each with its posterior
 
 
 class Search(NamedTuple):
@@ -94,9 +86,13 @@ class Grammar(Product):
         context: Context | None = None,
     ) -> None:
         super().__init__(members, settings, context)
-        self.rules, self.pcfg, self.transcriber = pcfg.rules, pcfg, Transcriber(pcfg.rules)
+        self.use(pcfg)
         self._counted = vocabulary.encode
         self.vocabulary = vocabulary if isinstance(vocabulary, Vocabulary) else None
+
+    def use(self, pcfg: Pcfg) -> None:
+        """Its rules must be those of the members."""
+        self.rules, self.pcfg, self.transcriber = pcfg.rules, pcfg, Transcriber(pcfg.rules)
         self._plan: ChartPlan | None = None
 
     @staticmethod
@@ -149,7 +145,7 @@ class Grammar(Product):
         def build(told: _Description, tensors: dict[str, Tensor]) -> Grammar:
             settings = told.settings.as_in_version_1().completed(cls.task)
             if told.listing:
-                return cls.from_rules(told.listing, settings.kind.diagonal)
+                return cls.from_rules(told.listing, settings.kind.covariance != "spherical")
             pcfg = Pcfg(RuleSet(told.symbols, told.rules, told.tags), tensors.pop("rule_weights"))
             words = Vocabulary(told.words, tensors.pop("word_counts"), len(told.tags))
             grammar = cls.untrained(pcfg, words, settings, told.encoder)
@@ -178,15 +174,40 @@ class Grammar(Product):
             warnings.warn(f"no parse for sentences {flat}: their trees are flat", stacklevel=2)
         return [parse.tree for parse in parses]
 
-    def decode(self, sentences: Sentences, **options: Any) -> list[Parse]:
-        """Each sentence's max-rule-product parse. The options are those of ``analyse``."""
-        return [each.parses[0] for each in self.analyse(sentences, 1, posteriors=False, **options)]
+    @overload
+    def decode(
+        self, sentences: Sentences, *, vectors: Literal[True], **options: Any
+    ) -> list[LatentParse]: ...
+    @overload
+    def decode(self, sentences: Sentences, **options: Any) -> list[Parse]: ...
+    def decode(self, sentences: Sentences, *, vectors: bool = False, **options: Any) -> list[Any]:
+        """Each sentence's max-rule-product parse, and with ``vectors`` where its nodes lie in
+        the latent space. The options are those of ``analyse``."""
+        if vectors and not isinstance(self.members[0], MixtureGrammar):
+            raise ValueError(
+                f"only a GM-LVeG has latent vectors, and this is {self.settings.model}"
+            )
+        found = self._search(sentences, 1, posteriors=False, **options)
+        if not vectors:
+            return [analysis.parses[0] for analysis, _ in found]
+        binarised = options.get("binarised", False)
+        return [self._located(analysis.parses[0], best, binarised) for analysis, best in found]
+
+    def analyse(self, sentences: Sentences, top: int = 1, **options: Any) -> list[Analysis]:
+        """Each sentence's ``top`` parses, and unless ``posteriors=False`` its brackets'.
+
+        ``pruning=None`` is exact, and gives only the best. Every parse has the given ``tags`` and
+        ``brackets``. ``span_scores`` has an [n, n] tensor for each sentence, whose [i, j] is added
+        to the log weight that pruning gives every tree with the span (i, j); -inf rules the span
+        out. With ``binarised``, trees keep the nodes that binarising made.
+        """
+        return [analysis for analysis, _ in self._search(sentences, top, **options)]
 
     @torch.no_grad()
-    def analyse(
+    def _search(
         self,
         sentences: Sentences,
-        top: int = 1,
+        top: int,
         *,
         posteriors: bool = True,
         pruning: Pruning | None = DEFAULT_PRUNING,
@@ -194,13 +215,7 @@ class Grammar(Product):
         tags: Tags = None,
         brackets: Brackets = None,
         binarised: bool = False,
-    ) -> list[Analysis]:
-        """Each sentence's ``top`` parses. ``pruning=None`` is exact, and gives only the best.
-
-        Every parse has the given ``tags`` and ``brackets``. ``span_scores`` has an [n, n] tensor
-        for each sentence, whose [i, j] is added to the log weight that pruning gives every tree
-        with the span (i, j); -inf rules the span out.
-        """
+    ) -> list[tuple[Analysis, Best]]:
         words = words_of(sentences, self.word_limit(pruning))
         search = Search(Given(self.rules, words, tags, brackets), top, posteriors)
         if not 1 <= top <= _MOST_PARSES:
@@ -352,21 +367,21 @@ class Grammar(Product):
     ) -> dict[int, Result]:
         """Each sentence's result. If memory runs out, the rest go on in smaller batches."""
         sizes = {at: len(own) for at, own in words.items()}
-        room, results = _BATCH_TOKENS if pruning and pruning.threshold else 0, dict[int, Result]()
+        room, done = _BATCH_TOKENS if pruning and pruning.threshold else 0, dict[int, Result]()
         if plan := self._chart_plan(pruning):
             longest_first = sorted(sizes, key=sizes.__getitem__, reverse=True)
             sizes = {at: plan.floats_needed(sizes[at], charts) for at in longest_first}
             room = kernels.working_bytes(self.device, _CPU_CHART_BYTES) // 4
 
         def attempt(room: int) -> dict[int, Result]:
-            pending, arena = list(sizes)[len(results) :], Arena(room, self.device)
+            pending, arena = list(sizes)[len(done) :], Arena(room, self.device)
             for part in filled_slices([sizes[at] for at in pending], room):
                 tokens = self.encode([words[at] for at in pending[part]])
                 own = guides and [guides[at] for at in pending[part]]
-                results.update(
+                done.update(
                     zip(pending[part], work(Batch(pending[part], tokens, pruning, own, arena)))
                 )
-            return results
+            return done
 
         return within_memory(
             attempt, min(room, sum(sizes.values())), min(sizes.values(), default=0)
@@ -391,36 +406,28 @@ class Grammar(Product):
 
     def _analysis(
         self, index: int, words: Words, found: ranking.Ranked, search: Search, binarised: bool
-    ) -> Analysis:
-        best = found.parses or [Best(self._flat(index, words, search.given))]
+    ) -> tuple[Analysis, Best]:
+        """With the nodes of its best parse, unless that is a last resort."""
+        if not found.parses:
+            shares = self.vocabulary.tag_shares.log() if self.vocabulary else 0.0
+            scores = search.given.restricted(self.encode([words]), [index]).candidate_scores
+            flat = results.last_resort(self.pcfg, scores + shares, search.given.required[index])
+            tree = self.transcriber.tree(words, flat.nodes, binarised)
+            return Analysis([Parse(tree, flat.score, True)], []), Best()
         parses = [
-            Parse(
-                self.transcriber.tree(words, nodes, binarised),
-                score / len(self.members),
-                not found.parses,
-            )
-            for nodes, score in best
+            Parse(self.transcriber.tree(words, nodes, binarised), score / len(self.members), False)
+            for nodes, score in found.parses
         ]
-        brackets = [
-            (self.rules.symbols[symbol].label, start, end, posterior)
-            for (symbol, start, end, is_tag), posterior in zip(best[0].nodes, found.posteriors)
-            if self.rules.symbols[symbol].role == "phrase" and not is_tag
-        ]
-        return Analysis(parses, brackets)
+        return Analysis(parses, results.brackets_of(self.rules, found)), found.parses[0]
 
-    def _flat(self, index: int, words: Words, given: Given) -> list[list[int]]:
-        """Each word's likeliest tag and the required brackets, under the commonest root symbol."""
-        rules, last = self.rules, len(words) - 1
-        roots = [at for at, rule in enumerate(rules.rules) if rule.parent == rules.root]
-        top = rules.rules[max(roots, key=lambda at: float(self.pcfg.weights[at]))].children[0]
-        phrases = [[top if s is None else s, i, j, 0] for s, i, j in given.required[index]]
-        phrases.sort(key=lambda node: (node[1], -node[2]))
-        if not phrases or phrases[0][1:3] != [0, last]:
-            phrases.insert(0, [top, 0, last, 0])
-        shares = self.vocabulary.tag_shares.log() if self.vocabulary else 0.0
-        scores = given.restricted(self.encode([words]), [index]).candidate_scores
-        tags = (scores + shares).argmax(1).tolist()
-        return [*phrases, *([rules.tags[tag], at, at, 1] for at, tag in enumerate(tags))]
+    @torch.no_grad()
+    def _located(self, parse: Parse, best: Best, binarised: bool) -> LatentParse:
+        members = cast("Sequence[MixtureGrammar]", self.members)
+        found = torch.zeros(0, len(members), members[0].gaussians.dimensions)
+        if best.nodes:
+            tokens = self.encode([parse.tree.words])
+            found = torch.stack([posterior_means(own, tokens, best.nodes) for own in members], 1)
+        return results.with_vectors(self.rules, parse, best, found, binarised)
 
     @staticmethod
     def small_case(device: torch.device) -> list[Tensor]:

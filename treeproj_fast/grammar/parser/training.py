@@ -4,14 +4,14 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from treeproj_fast import kernels
-from treeproj_fast.batching import starts_of
+from treeproj_fast.batching import filled_slices, starts_of
 from treeproj_fast.grammar import storage
 from treeproj_fast.grammar.fit import Lesson, Report, TrainingSet, fit
 from treeproj_fast.grammar.parser.grammar import Grammar
@@ -19,12 +19,15 @@ from treeproj_fast.grammar.rules.pcfg import Pcfg
 from treeproj_fast.grammar.rules.ruleset import Kind, Symbol, anchor_of
 from treeproj_fast.grammar.rules.treebank import binarise, is_derivable, rules_in
 from treeproj_fast.grammar.settings import Settings
+from treeproj_fast.grammar.weights import sizing
+from treeproj_fast.grammar.weights.gaussians import MixtureGrammar
 from treeproj_fast.grammar.words.context import StateCache, tag_loss
 from treeproj_fast.grammar.words.spans import span_loss, span_numbers
 from treeproj_fast.grammar.words.vocabulary import Corpus, Tokens, Vocabulary, words_of
 from treeproj_fast.trees import MAX_WORDS, Tree, evalb
 
 _CACHE_BYTES = 600 << 20
+_COUNTED_TOKENS = 4000
 
 
 def train_grammar(
@@ -127,6 +130,8 @@ class _Treebank(TrainingSet):
         self.lengths = corpus.lengths
         self._cache: dict[int, Any] = {}
         self._room = _CACHE_BYTES
+        is_auto = grammar.settings.components == "auto"
+        self._sized = cast("Sequence[MixtureGrammar]", grammar.members if is_auto else ())
 
     def losses(self, indices: Sequence[int]) -> Iterator[Tensor]:
         rivals = [] if self.grammar.settings.kind.generative else self._rivals(indices)
@@ -142,6 +147,26 @@ class _Treebank(TrainingSet):
 
         return {"spans": Lesson([model], losses, model.rates, pads=True)}
 
+    def before_epoch(self, epoch: int) -> None:
+        """Components are split and merged in the first two thirds, and then only trained."""
+        last = 2 * (self.grammar.settings.epochs or 0) // 3
+        if not self._sized or epoch > last:
+            return
+        if epoch == 0:
+            for member in self._sized:
+                sizing.start_small(member.gaussians)
+            return
+        for member, uses in zip(self._sized, self._uses()):
+            sizing.resize(member.gaussians, uses, split=epoch < last)
+
+    def finish(self) -> None:
+        if self._sized:
+            sizes = torch.stack([sizing.sizes_of(own.gaussians) for own in self._sized]).amax(0)
+            rules = self.grammar.rules.with_components(sizes.tolist())
+            for member in self._sized:
+                member.adopt(sizing.packed(member.gaussians, rules))
+            self.grammar.use(Pcfg(rules, self.grammar.pcfg.weights))
+
     def dev_score(self) -> float | None:
         if not self.dev:
             return None
@@ -150,6 +175,22 @@ class _Treebank(TrainingSet):
 
     def _batch(self, indices: Sequence[int]) -> tuple[Tokens, list[np.ndarray]]:
         return self.corpus.batch(indices), [self.gold[at] for at in indices]
+
+    def _tokens(self, tokens: Tokens, indices: Sequence[int]) -> Tokens:
+        return tokens
+
+    def _uses(self) -> list[Tensor]:
+        """For each member, the expected count of each component in the gold trees."""
+        weights = [member.gaussians.log_weight for member in self._sized]
+        totals = list(map(torch.zeros_like, weights))
+        for part in filled_slices(self.lengths, _COUNTED_TOKENS):
+            tokens, gold = self._batch(indices := range(len(self.lengths))[part])
+            with torch.no_grad():
+                tokens = self._tokens(tokens, indices)
+            losses = self.grammar.losses(self.grammar.forests(tokens, gold=gold))
+            for total, loss, own in zip(totals, losses, weights):
+                total -= torch.autograd.grad(loss, own)[0]
+        return totals
 
     def _nodes(self, tokens: Tokens, gold: Sequence[np.ndarray]) -> tuple[Tensor, Tensor]:
         """The span and the symbol of each node of the gold trees."""
@@ -186,10 +227,13 @@ class _TreebankInContext(_Treebank):
 
     def losses(self, indices: Sequence[int]) -> Iterator[Tensor]:
         grammar, (tokens, gold) = self.grammar, self._batch(indices)
-        assert grammar.context
-        tokens = grammar.context(tokens, self._states(indices))
+        tokens = self._tokens(tokens, indices)
         losses = grammar.training_losses(tokens, gold, grammar.rivals(tokens, gold))
         yield torch.stack(list(losses)).mean() + self._local_loss(tokens, gold)
+
+    def _tokens(self, tokens: Tokens, indices: Sequence[int]) -> Tokens:
+        assert self.grammar.context
+        return self.grammar.context(tokens, self._states(indices))
 
     def _local_loss(self, tokens: Tokens, gold: Sequence[np.ndarray]) -> Tensor:
         """It teaches the spans that pruning hides from the forest."""

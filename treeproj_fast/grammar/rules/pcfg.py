@@ -1,7 +1,9 @@
 """The plain PCFG whose posteriors decide which anchored steps a latent grammar sees."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 import torch
@@ -20,6 +22,7 @@ from treeproj_fast.grammar.rules.ruleset import (
 
 _ANCHORS_PER_WORD = 1500
 _MOST_ANCHORS = 20_000_000
+_MOST_ROOM = 8
 
 
 class Pcfg:
@@ -61,16 +64,24 @@ class Pcfg:
         }
 
     @classmethod
-    def counted(cls, counts: Counter[tuple[Symbol, ...]], most_components: int) -> "Pcfg":
-        """A rule's components grow with the root of its count: most are seen once or twice."""
+    def counted(
+        cls, counts: Counter[tuple[Symbol, ...]], components: int | Literal["auto"]
+    ) -> "Pcfg":
+        """A rule's components grow with the root of its count: most are seen once or twice.
+
+        With "auto" they are only the room within which their number is learnt.
+        """
         symbols = [*sorted({symbol for rule in counts for symbol in rule} - {ROOT}), ROOT]
         number, totals = {symbol: at for at, symbol in enumerate(symbols)}, Counter[Symbol]()
         for (parent, *_), count in counts.items():
             totals[parent] += count
         rules, weights = [], []
         for (parent, *children), count in sorted(counts.items()):
-            components = min(most_components, round(0.7 * count**0.5))
-            rules.append(Rule(number[parent], tuple(map(number.__getitem__, children)), components))
+            if components == "auto":
+                size = min(_MOST_ROOM, math.isqrt(count))
+            else:
+                size = min(components, round(0.7 * count**0.5))
+            rules.append(Rule(number[parent], tuple(map(number.__getitem__, children)), size))
             weights.append(count / totals[parent])
         tags = [at for at, symbol in enumerate(symbols) if symbol.role == "tag"]
         return cls(RuleSet(symbols, rules, tags), torch.tensor(weights))

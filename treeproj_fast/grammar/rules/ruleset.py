@@ -83,6 +83,10 @@ class RuleSet:
         self.step_table = int_table(self.steps, len(Step._fields))
         self._lay_out()
 
+    def with_components(self, sizes: Sequence[int]) -> "RuleSet":
+        rules = [rule._replace(components=size) for rule, size in zip(self.rules, sizes)]
+        return RuleSet(self.symbols, rules, self.tags)
+
     def kind(self, rule: Rule) -> Kind:
         if rule.parent == self.root:
             return Kind.ROOT

@@ -11,7 +11,8 @@ from treeproj_fast import kernels
 from treeproj_fast.batching import offset_tensor
 from treeproj_fast.grammar.rules.pcfg import Pcfg
 from treeproj_fast.grammar.rules.ruleset import BLOCK, RuleSet
-from treeproj_fast.grammar.settings import Settings
+from treeproj_fast.grammar.settings import Covariance, Settings
+from treeproj_fast.grammar.weights import covariances
 from treeproj_fast.grammar.weights.member import (
     Layout,
     Member,
@@ -50,11 +51,14 @@ class GaussianRules(nn.Module):
 
     prior: Tensor
 
-    def __init__(self, rules: RuleSet, dimensions: int, diagonal: bool, unit: float) -> None:
+    def __init__(
+        self, rules: RuleSet, dimensions: int, covariance: Covariance, unit: float
+    ) -> None:
         super().__init__()
         self.rules, self.unit = rules, unit
+        self.dimensions, self.covariance = dimensions, covariance
         rows, columns = sum(rules.row_counts), int(rules.widths.sum())
-        sigmas = dimensions if diagonal else 1
+        sigmas = covariances.spread_size(covariance, dimensions)
         self.register_buffer("prior", torch.zeros(rows))
         self.log_weight = nn.Parameter(torch.zeros(rows))
         self.parent_mean = nn.Parameter(torch.zeros(rows, dimensions))
@@ -70,7 +74,7 @@ class GaussianRules(nn.Module):
         """
         above, places = self._rule_part(), places.to(self.prior.device)
         rows = self._moments(words.mean.flatten(0, 1), words.log_sigma.flatten(0, 1))
-        sizes = words.log_weight + _log_norms(rows[1]).view_as(words.log_weight)
+        sizes = words.log_weight + self._log_norms(words.log_sigma)
         offsets = peaks_by_token(sizes, places, tokens)
         log_weight = (words.log_weight - offsets[places, None]).flatten()
         counts = torch.bincount(self.rules.tag_symbols[tags], minlength=len(self.rules.symbols))
@@ -89,15 +93,18 @@ class GaussianRules(nn.Module):
         root_columns = torch.arange(self.child_mean.shape[1], device=device)
         root_columns = root_columns >= int(rules.first_columns[-1])
 
-        def moments(mean: Tensor, log_sigma: Tensor, of_root: Tensor) -> tuple[Tensor, Tensor]:
-            """The root symbol has no vector: its rows and its column overlap by exactly 1."""
-            log_sigma = log_sigma.masked_fill(of_root, math.log(NEUTRAL_SIGMA / self.unit))
-            return self._moments(mean.masked_fill(of_root, 0), log_sigma)
-
-        rows = moments(self.parent_mean, self.parent_log_sigma, is_root[:, None])
-        columns = moments(self.child_mean, self.child_log_sigma, root_columns)
+        # The root symbol has no vector: its rows and its column overlap by exactly 1.
+        is_sigma = torch.arange(len(self.child_log_sigma), device=device) < self.dimensions
+        neutral = math.log(NEUTRAL_SIGMA / self.unit) * is_sigma
+        spreads = torch.where(is_root[:, None], neutral, self.parent_log_sigma)
+        rows = self._moments(self.parent_mean.masked_fill(is_root[:, None], 0), spreads)
+        means, variances = self._moments(
+            self.child_mean.masked_fill(root_columns, 0).T,
+            torch.where(root_columns, neutral[:, None], self.child_log_sigma).T,
+        )
+        columns = means.T.contiguous(), variances.T.contiguous()
         log_weight = self.prior + self.log_weight
-        sizes = log_weight.detach() + _log_norms(rows[1])
+        sizes = log_weight.detach() + self._log_norms(spreads)
         binary, root = (
             sizes.masked_fill(~own, -torch.inf).amax().nan_to_num(neginf=0.0)
             for own in (is_binary, is_root)
@@ -118,13 +125,12 @@ class GaussianRules(nn.Module):
         return _Overlaps.apply(panels, int(offsets[-1]), before, *gaussians), panels
 
     def _moments(self, mean: Tensor, log_sigma: Tensor) -> tuple[Tensor, Tensor]:
-        variance = (2 * (log_sigma + math.log(self.unit))).exp()
-        return (self.unit * mean).contiguous(), variance.expand_as(mean).contiguous()
+        return self.unit * mean, self.unit**2 * covariances.variances(log_sigma, self.dimensions)
 
-
-def _log_norms(variances: Tensor) -> Tensor:
-    """The log of each Gaussian's overlap with itself."""
-    return -0.5 * (4 * math.pi * variances.detach()).log().sum(1)
+    def _log_norms(self, log_sigma: Tensor) -> Tensor:
+        """The log of each Gaussian's overlap with itself."""
+        volumes = covariances.log_volume(log_sigma.detach(), self.dimensions)
+        return self.dimensions * math.log(NEUTRAL_SIGMA / self.unit) - volumes
 
 
 class MixtureGrammar(Member):
@@ -141,11 +147,17 @@ class MixtureGrammar(Member):
         self.gaussians, self.lexicon = gaussians, lexicon
         self.layout = Layout(gaussians.rules.rule_table, components, mixtures=True)
 
+    def adopt(self, gaussians: GaussianRules) -> None:
+        self.gaussians = gaussians
+        self.layout = self.layout._replace(rule_table=gaussians.rules.rule_table)
+
     @classmethod
     def near(cls, pcfg: Pcfg, vocabulary: Vocabulary, settings: Settings) -> "MixtureGrammar":
         """Start as the PCFG, but for means scattered at random."""
         rules, lexicon = pcfg.rules, MixtureLexicon(vocabulary, settings)
-        gaussians = GaussianRules(rules, lexicon.dimensions, settings.kind.diagonal, NEUTRAL_SIGMA)
+        gaussians = GaussianRules(
+            rules, lexicon.dimensions, settings.kind.covariance, NEUTRAL_SIGMA
+        )
         nn.init.normal_(gaussians.parent_mean, std=SCATTER)
         nn.init.normal_(gaussians.child_mean, std=SCATTER)
         shares = pcfg.weights / rules.rule_table[:, 1]
@@ -169,7 +181,7 @@ class MixtureChain(Member):
 
     def __init__(self, transitions: Tensor, vocabulary: Vocabulary, settings: Settings) -> None:
         super().__init__()
-        assert settings.components
+        assert isinstance(settings.components, int)
         self.lexicon = MixtureLexicon(vocabulary, settings)
         shape, dimensions = (*transitions.shape, settings.components), self.lexicon.dimensions
         self.register_buffer("prior", (transitions / shape[2]).log()[..., None], persistent=False)
@@ -185,7 +197,10 @@ class MixtureChain(Member):
         arguments = dict(zip(("tags", "components", "dimensions"), self.mean.shape[2:]))
         arguments |= {"spherical": self.lexicon.sigmas == 1, "lexical_components": weight.shape[1]}
         table = torch.cat([part.flatten() for part in (*self._transitions(), emissions)])
-        return Potentials("mixture_lattice", table, arguments)
+        is_full = self.lexicon.sigmas > self.lexicon.dimensions
+        return Potentials(
+            "full_mixture_lattice" if is_full else "mixture_lattice", table, arguments
+        )
 
     @once_per_change
     def _transitions(self) -> tuple[Tensor, ...]:
@@ -193,14 +208,23 @@ class MixtureChain(Member):
         leaving = _natural(log_weight, self.mean[0], self.log_sigma[0]).transpose(-1, -2)
         if padding := -log_weight.shape[-1] % BLOCK:
             absent = leaving.new_zeros(leaving.shape[2], 1)
-            absent[0], absent[2::2] = -torch.inf, 1.0
+            absent[0] = -torch.inf
             leaving = torch.cat([leaving, absent.expand(*leaving.shape[:3], padding)], -1)
         starts = functional.pad(log_weight[-1].exp(), (0, padding))
         return starts, _natural(0.0, self.mean[1], self.log_sigma[1]), leaving
 
 
 def _natural(log_weight: Tensor | float, mean: Tensor, log_sigma: Tensor) -> Tensor:
-    """Weighted Gaussians as c, h, p, h, p, ...: see ``csrc/grammar/lattice/chains.h``."""
+    """Weighted Gaussians as c, h, p, h, p, ...: see ``csrc/grammar/lattice/chains.h``.
+
+    Of a full one, it is the precision that is sheared, which spares inverting it.
+    """
+    if log_sigma.shape[-1] > (dimensions := mean.shape[-1]):
+        precisions = covariances.matrix(log_sigma, dimensions, power=-1)
+        pull = (precisions * mean[..., None, :]).sum(-1)
+        constant = log_weight - 0.5 * (pull * mean).sum(-1)
+        constant = constant - covariances.log_volume(log_sigma, dimensions)
+        return torch.cat([constant[..., None], covariances.lower_triangle(precisions), pull], -1)
     log_sigma = log_sigma.expand_as(mean)
     precision = (-2 * log_sigma).exp()
     pull = precision * mean

@@ -10,13 +10,15 @@ from torch import Tensor, nn
 
 from treeproj_fast.grammar.rules.pcfg import Pcfg
 from treeproj_fast.grammar.rules.ruleset import ROOT, Rule, RuleSet, Symbol
-from treeproj_fast.grammar.settings import Settings
+from treeproj_fast.grammar.settings import MAX_FULL_DIMENSIONS, Covariance, Settings
+from treeproj_fast.grammar.weights.covariances import matrix, spread_size
 from treeproj_fast.grammar.weights.gaussians import GaussianRules, MixtureGrammar
 from treeproj_fast.grammar.words.lexicon import Mixtures
 from treeproj_fast.grammar.words.vocabulary import Tokens, Words
 
 type Listing = Sequence[Mapping[str, Any]]
 
+_WORST_CONDITION = 1000  # of a covariance whose σ are 1
 _SLOTS = {
     "binary": ("parent", "left", "right"),
     "unary": ("parent", "child"),
@@ -77,7 +79,9 @@ class ListedGrammar(MixtureGrammar):
         uneven = any(len(set(gaussian["log_sigma"])) > 1 for gaussian in gaussians)
         if uneven and diagonal is False:
             raise ValueError("a spherical Gaussian has the same log_sigma in every dimension")
-        diagonal = uneven if diagonal is None else diagonal
+        covariance: Covariance = "diagonal" if uneven or diagonal else "spherical"
+        if any("shear" in gaussian for gaussian in gaussians):
+            covariance = "full"
         words = [rule for rule in listing if rule["type"] == "lexical"]
         others = [rule for rule in listing if rule["type"] != "lexical"]
         parents = [rule["lhs"] for rule in listing if rule["type"] != "root"]
@@ -98,16 +102,16 @@ class ListedGrammar(MixtureGrammar):
             )
             for rule in others
         ]
-        above = GaussianRules(RuleSet([*symbols, ROOT], rules, tags), dimensions, diagonal, 1.0)
+        above = GaussianRules(RuleSet([*symbols, ROOT], rules, tags), dimensions, covariance, 1.0)
         lexicon = ListedLexicon(
             [(tags.index(number[rule["lhs"]]), rule["rhs"][0]) for rule in words],
             [len(rule["components"]) for rule in words],
             len(tags),
             dimensions,
-            dimensions if diagonal else 1,
+            spread_size(covariance, dimensions),
         )
         super().__init__(above, lexicon, lexicon.log_weight.shape[1])
-        self.settings = Settings("gm-lveg-d" if diagonal else "gm-lveg-s", members=1)
+        self.settings = Settings(f"gm-lveg-{covariance[0]}", members=1)
         self._outline = [{key: rule[key] for key in ("type", "lhs", "rhs")} for rule in listing]
         with torch.no_grad():
             for rule, views in zip(listing, self._views(gradients=False)):
@@ -115,7 +119,7 @@ class ListedGrammar(MixtureGrammar):
                     view.pop("log_weight").fill_(component["log_weight"])
                     for slot, parts in view.items():
                         for key, target in parts.items():
-                            target.copy_(torch.tensor(component[slot][key][: len(target)]))
+                            target.copy_(torch.tensor(component[slot].get(key, [0])[: len(target)]))
 
     def pcfg(self) -> Pcfg:
         """Each rule's weight with its vectors integrated out: the PCFG that prunes."""
@@ -143,6 +147,10 @@ class ListedGrammar(MixtureGrammar):
                 return parameter.detach()
             return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
 
+        def gaussian(mean: Tensor, spread: Tensor) -> dict[str, Tensor]:
+            shear = {"shear": spread[len(mean) :]} if len(spread) > len(mean) else {}
+            return {"mu": mean, "log_sigma": spread[: len(mean)]} | shear
+
         above, lexicon, rules = self.gaussians, self.lexicon, self.gaussians.rules
         words, others = iter(range(len(lexicon.absent))), iter(range(len(rules.rules)))
         for rule in self._outline:
@@ -165,10 +173,7 @@ class ListedGrammar(MixtureGrammar):
                     )
             yield [
                 {"log_weight": weight}
-                | {
-                    slot: {"mu": mu[k], "log_sigma": sigma[k]}
-                    for slot, (mu, sigma) in slots.items()
-                }
+                | {slot: gaussian(mu[k], sigma[k]) for slot, (mu, sigma) in slots.items()}
                 for k, weight in enumerate(weights)
             ]
 
@@ -207,11 +212,25 @@ def _checked_gaussians(listing: Listing) -> Iterator[Mapping[str, Any]]:
                     dimensions = dimensions or len(mean)
                     if not mean or len(mean) != dimensions or len(log_sigma) not in (1, dimensions):
                         raise ValueError(f"mu and log_sigma must have {dimensions} entries")
-                    if not all(map(math.isfinite, (component["log_weight"], *mean, *log_sigma))):
+                    shear, count = gaussian.get("shear", ()), dimensions * (dimensions - 1) // 2
+                    if "shear" in gaussian and (
+                        len(shear) != count or dimensions > MAX_FULL_DIMENSIONS
+                    ):
+                        raise ValueError(
+                            f"shear must have {count} entries, and mu at most {MAX_FULL_DIMENSIONS}"
+                        )
+                    numbers = component["log_weight"], *mean, *log_sigma, *shear
+                    if not all(map(math.isfinite, numbers)):
                         raise ValueError("its numbers must be finite")
                     if max(map(abs, log_sigma)) > 10:
                         raise ValueError("log_sigma must be from -10 to 10")
+                    if shear and _condition(shear, dimensions) > _WORST_CONDITION:
+                        raise ValueError("its shear is too near singular for float32")
                     yield gaussian
         except (KeyError, TypeError, ValueError) as error:
             reason = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
             raise ValueError(f"rule {at}: {reason}") from None
+
+
+def _condition(shear: Sequence[float], dimensions: int) -> float:
+    return float(torch.linalg.cond(matrix(torch.tensor([0.0] * dimensions + [*shear]), dimensions)))

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from treeproj_fast.grammar.settings import Settings
+from treeproj_fast.grammar.weights.covariances import spread_size
 from treeproj_fast.grammar.words import context
 from treeproj_fast.grammar.words.vocabulary import ENDING, WORD, Tokens, Vocabulary
 
@@ -18,7 +19,7 @@ class Mixtures(NamedTuple):
 
     log_weight: Tensor  # [rules, K]
     mean: Tensor  # [rules, K, d]
-    log_sigma: Tensor  # [rules, K, 1 or d]
+    log_sigma: Tensor  # [rules, K, spread], as ``weights/covariances.py`` has it
 
 
 class WordEncoder(nn.Module):
@@ -94,7 +95,7 @@ class MixtureLexicon(LearnedLexicon):
     def __init__(self, vocabulary: Vocabulary, settings: Settings) -> None:
         assert settings.dimensions
         self.components, self.dimensions = settings.lexical_components, settings.dimensions
-        self.sigmas = self.dimensions if settings.kind.diagonal else 1
+        self.sigmas = spread_size(settings.kind.covariance, self.dimensions)
         self._sizes = [1, self.dimensions, self.sigmas]
         super().__init__(vocabulary, settings, self.components * sum(self._sizes))
 
