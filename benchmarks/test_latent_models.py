@@ -10,6 +10,9 @@ import functools
 import os
 from dataclasses import replace
 
+import pytest
+
+from benchmarks.test_grammar import treebank
 from benchmarks.trained import cpu_seconds, one_thread, trained
 from tests.shared_data import needs_data
 from treeproj_fast.grammar import Grammar, Settings, train_grammar

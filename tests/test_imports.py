@@ -13,7 +13,7 @@ LEVELS = [
     {"models"},
     {"chart"},
     {"trees"},
-    {"batching", "resuming"},
+    {"batching", "resuming", "document"},
     {"formats"},
     {"kernels", "formats", "resuming"},
 ]

@@ -160,7 +160,7 @@ def test_evalbs_sample_report(run):
     assert [round(v, 2) for v in ours] == list(map(float, re.findall(r"= +([\d.]+)", summary)))
 
     sentences = read_sentences(gold, format="trees")
-    parses = [found.tree for found in read_parses(test, sentences, gold)]
+    parses = [found.tree for found in read_parses(test).one_for_each(sentences, gold, test)]
     rows = evalb([sentence.tree for sentence in sentences], parses, params).rows
     for row, line in zip(rows, table.splitlines()[3:27], strict=True):
         _, length, status, _, _, *counts, _, tags, _ = map(float, line.split())
@@ -213,3 +213,12 @@ def test_help_imports_nothing_heavy():
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"torch", "numpy", "nltk", "transformers", "rich"}
+
+
+@pytest.mark.parametrize("broken", ["", "(S (NN e) (VBD\n"])
+def test_skip_bad_passes_over_broken_trees_but_not_over_failed_parses(run, broken):
+    gold = [f"(S (NN {word}) (VBD ran))\n" for word in "abcde"]
+    test = "".join([gold[0], "(())\n", *gold[2:4], broken or gold[4]])
+    options = "--params", "collins", "--skip-bad", "--keep-all", "--json"
+    scores = json.loads(run(test, *options, gold="".join(gold))[1])["all"]
+    assert (scores["valid"], scores["recall"]) == ((4, 75) if broken else (5, 80))

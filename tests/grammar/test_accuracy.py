@@ -11,12 +11,15 @@ from treeproj_fast.trees import evalb
 def test_the_parser_learns_which_verbs_take_a_place():
     train, test = toy.treebank(150, clauses=2), toy.treebank(100, seed=1, clauses=2)
 
-    def exact_match(model):
-        parses = train_grammar(train, None, Settings(model)).parse([t.words for t in test])
+    def exact_match(model, **options):
+        parses = train_grammar(train, None, Settings(model, **options)).parse(
+            [t.words for t in test]
+        )
         return evalb(test, parses).all.exact_match
 
     assert exact_match("pcfg") < 60
     assert exact_match(Settings.model) >= 97
+    assert exact_match(Settings.model, span_model=False) >= 97
 
 
 def tagged_by_a_distant_word(size, seed):

@@ -244,3 +244,14 @@ def test_a_model_loads_by_its_hub_name(run, models, monkeypatch):
     Path("lab").mkdir()
     assert "no folder lab/parser" in run("grammar", "parse", "lab/parser", "in.txt")[0]
     assert asked == ["lab/parser"]
+
+
+def test_learnt_components_and_the_page(run):
+    options = ["--model", "gm-lveg-f", "--dimensions", "2", "--no-span-model", *QUICK]
+    assert (
+        run("grammar", "train", "train.mrg", "--out", "g", "--components", "auto", *options)[0] == 0
+    )
+    assert run("grammar", "show", "g", "--out", "a/page.html", "--sentence", "she put it")[0] == 0
+    assert "she put it" in Path("a/page.html").read_text("utf-8")
+    assert "must end in .html" in run("grammar", "show", "g", "--out", "g/model.json")[0]
+    assert "or auto" in run("grammar", "train", "train.mrg", "--out", "h", "--components", "x")[0]

@@ -158,3 +158,12 @@ def test_an_edited_summary_is_kept(keys, thresholds):
     (kept,) = Path("out").glob("summary-*.csv")
     assert kept.read_text() == "with my own column" and kept.name in result.notices[0]
     assert FIRST in Path("out/summary.csv").read_text()
+
+
+def test_a_broken_tree_is_an_error_again_once_skip_bad_is_off(keys):
+    Path("broken.trees").write_text("(X a b)\n(X (X a b\n(X b a)\n")
+    keys |= {"corpora": "broken.trees", "models": FIRST}
+    with pytest.warns(UserWarning, match="skipped broken.trees"):
+        sweep(**keys, skip_bad=True)
+    with pytest.raises(ValueError, match=r"broken\.trees"):
+        sweep(**keys)

@@ -1,12 +1,17 @@
 """``treeproj grammar``: train a constituency parser, and parse with it."""
 
-__lazy_modules__ = ["treeproj_fast.grammar", "treeproj_fast.grammar.parser.given"]
+__lazy_modules__ = [
+    "treeproj_fast.formats",
+    "treeproj_fast.grammar",
+    "treeproj_fast.grammar.parser.given",
+]
 
 import functools
 import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -14,7 +19,8 @@ import typer
 from treeproj_fast.cli import options as shared
 from treeproj_fast.cli import training
 from treeproj_fast.cli.streaming import Input
-from treeproj_fast.grammar import Analysis, Grammar, Parse, train_grammar
+from treeproj_fast.formats import write_bytes
+from treeproj_fast.grammar import Analysis, Grammar, Parse, grammar_page, train_grammar
 from treeproj_fast.grammar.parser.given import GivenError
 from treeproj_fast.grammar.settings import Pruning, Settings
 from treeproj_fast.trees import Sentence, file_format, located
@@ -123,6 +129,25 @@ def parse(
         function_tags=True,
     )
     training.report(f"{count} sentences" + (f", {run.flat} without a parse" if run.flat else ""))
+
+
+@app.command()
+def show(
+    folder: training.ModelFolder,
+    out: Annotated[Path, typer.Option("--out", metavar="PAGE", help="The .html file to write.")],
+    sentences: Annotated[
+        list[str] | None,
+        typer.Option("--sentence", metavar="TEXT", help="Words to parse and place; repeatable."),
+    ] = None,
+) -> None:
+    """Draw what a GM-LVeG's latent vectors learnt, on one page."""
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"--out must end in .html, not {out.name!r}")
+    with shared.starting_up():
+        grammar = Grammar.load(folder, "cpu")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    write_bytes(out, grammar_page(grammar, sentences or ()))
+    training.report(f"wrote {out}")
 
 
 @dataclass

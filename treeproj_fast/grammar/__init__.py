@@ -5,6 +5,7 @@ __lazy_modules__ = [
     "treeproj_fast.grammar.parser.grammar",
     "treeproj_fast.grammar.parser.results",
     "treeproj_fast.grammar.parser.training",
+    "treeproj_fast.grammar.showing.page",
     "treeproj_fast.grammar.tagger.tagger",
     "treeproj_fast.grammar.tagger.training",
 ]
@@ -13,6 +14,7 @@ from treeproj_fast.grammar.parser.grammar import Grammar
 from treeproj_fast.grammar.parser.results import Analysis, LatentParse, Parse
 from treeproj_fast.grammar.parser.training import train_grammar
 from treeproj_fast.grammar.settings import Pruning, Settings
+from treeproj_fast.grammar.showing.page import grammar_page
 from treeproj_fast.grammar.tagger.tagger import Tagger, Tagging
 from treeproj_fast.grammar.tagger.training import train_tagger
 
@@ -25,6 +27,7 @@ __all__ = [
     "Settings",
     "Tagger",
     "Tagging",
+    "grammar_page",
     "train_grammar",
     "train_tagger",
 ]

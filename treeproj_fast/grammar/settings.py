@@ -115,7 +115,12 @@ class Settings:
         if self.model not in (names := models_for(task)):
             raise ValueError(f"unknown model {self.model!r}; choose from {', '.join(names)}")
         batch = min(32, max(4, round(sentences / 200)))  # about 200 updates an epoch, if efficient
-        defaults = {"members": 1, "epochs": 6, "batch": batch, "span_model": False}
+        defaults: dict[str, float] = {
+            "members": 1,
+            "epochs": 6,
+            "batch": batch,
+            "span_model": False,
+        }
         defaults |= _DEFAULTS[task]
         defaults |= self.kind.parser_defaults if task == "grammar" else {}
         if self.kind.covariance == "full":

@@ -60,6 +60,7 @@ class Corpus:
     block_size: int
     has_gold: bool
     example_block: int
+    skip_bad: bool = False
 
     @property
     def blocks(self) -> range:
@@ -99,7 +100,7 @@ def find_corpora(config: SweepConfig, cache: Path) -> dict[Corpus, pa.Table | No
 
 def stage(corpus: Corpus, table: pa.Table) -> None:
     facts = {name: getattr(corpus, name) for name in ("sentences", "block_size", "has_gold")}
-    facts["example_block"] = corpus.example_block
+    facts |= {"example_block": corpus.example_block, "skip_bad": corpus.skip_bad}
     write_table(corpus.staged, table, corpus.block_size, facts=facts, columns=_SCHEMA.names)
 
 
@@ -112,7 +113,10 @@ def _open(config: SweepConfig, name: str, cache: Path) -> tuple[Corpus, pa.Table
     key = digest(MEANING, content_digest([path]), options, *as_written)
     staged, before = cache / f"corpus-{key}.parquet", None
     with suppress(FileNotFoundError, DamagedError):
-        if (notes := read_notes(staged)).get("columns") == _SCHEMA.names:
+        notes = read_notes(staged)
+        # What was staged with skip_bad is read again without it, so that a broken tree is an error.
+        is_lenient = notes.get("facts", {}).get("skip_bad") and not config.skip_bad
+        if notes.get("columns") == _SCHEMA.names and not is_lenient:
             return Corpus(name, key, staged, **notes["facts"]), None
         before = read_table(staged, ["words"])[0]["words"].to_pylist()
 
@@ -130,7 +134,8 @@ def _open(config: SweepConfig, name: str, cache: Path) -> tuple[Corpus, pa.Table
     short = int((pc.list_value_length(table["words"]).to_numpy() < EXAMPLE_WORDS).sum())
     example = min(short, len(table) - 1) // config.shard_size
     gold = format == "trees"
-    return Corpus(name, key, staged, len(table), config.shard_size, gold, example), table
+    facts = len(table), config.shard_size, gold, example, config.skip_bad
+    return Corpus(name, key, staged, *facts), table
 
 
 def _sampled(config: SweepConfig, path: Path) -> Iterator[tuple[int, Sentence]]:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import matplotlib
 import pyarrow as pa
 
+from treeproj_fast.document import Document
 from treeproj_fast.sweep import figures
 from treeproj_fast.sweep.accuracies import Accuracies, read_accuracies
-from treeproj_fast.sweep.document import Document
 from treeproj_fast.sweep.figures import Rows, grouped, layer_name, layer_order
 from treeproj_fast.sweep.running import load_results
 from treeproj_fast.sweep.selection import MEASURES, Correlation, correlations

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
+from typing import NamedTuple
 
 from treeproj_fast.trees.reading import Sentence, sentences_in, within_limits
 from treeproj_fast.trees.source import Skip, Source, located, place, read_lines, source_name
@@ -67,44 +68,60 @@ def check_files(
 
 
 def shared_sentences(files: Sequence[Sequence[Sentence]], skipped: int) -> list[list[Sentence]]:
-    """Each file less the counterparts of the ``skipped`` sentences, if only those differ."""
+    """Each file less the counterparts of the ``skipped`` sentences, if only those differ.
+
+    A sentence with no words is a parser's failure, and stands for the one in its place.
+    """
     kept = [list(files[0])]
     for file in files[1:]:
         ours, theirs = ([tuple(plain_words(each.words)) for each in own] for own in (kept[0], file))
-        runs = difflib.SequenceMatcher(None, ours, theirs, autojunk=False).get_matching_blocks()
+        changes = difflib.SequenceMatcher(None, ours, theirs, autojunk=False).get_opcodes()
+        runs = [
+            (a, b, end - a)
+            for kind, a, end, b, stop in changes
+            if kind == "equal" or (end - a == stop - b and not any(theirs[b:stop]))
+        ]
         kept = [[each for a, _, size in runs for each in own[a : a + size]] for own in kept]
         kept.append([each for _, b, size in runs for each in file[b : b + size]])
     return kept if max(map(len, files)) - len(kept[0]) <= skipped else list(map(list, files))
 
 
+class Parses(NamedTuple):
+    """A parser's output. Where it failed it may leave a blank line, ``(())`` or several pieces on
+    one line."""
+
+    found: list[Sentence]  # a ``(())`` has no words
+    blank_lines: list[int]
+
+    def one_for_each(
+        self, gold: Sequence[Sentence], gold_path: Source, path: Source
+    ) -> list[Sentence]:
+        """An entry for each gold sentence. Words are not compared here."""
+        if len(self.found) == len(gold):
+            return self.found
+        pieces = {line: list(group) for line, group in groupby(self.found, attrgetter("line"))}
+        numbers = sorted([*pieces, *self.blank_lines])
+        while len(numbers) > len(gold) and numbers[-1] not in pieces:
+            numbers.pop()
+        if len(numbers) != len(gold):
+            check_files(gold, self.found, gold_path, path)
+        return [_joined(pieces.get(number, []), number) for number in numbers]
+
+
 def read_parses(
     path: Source,
-    gold: Sequence[Sentence],
-    gold_path: Source,
     encoding: str = "utf-8",
     on_skip: Skip = None,
+    on_bad: Skip = None,
     function_tags: bool = False,
-) -> list[Sentence]:
-    """A parser's output, one entry for each gold sentence. Words are not compared here.
-
-    Where the parser failed it may leave a blank line, ``(())`` or several pieces on one line.
-    """
+) -> Parses:
     lines = read_lines(path, encoding)
     failed = {number for number, line in enumerate(lines, 1) if _NO_PARSE.fullmatch(line)}
     kept_lines = ("" if number in failed else line for number, line in enumerate(lines, 1))
-    read = sentences_in(kept_lines, path, "trees", function_tags=function_tags)
+    read = sentences_in(kept_lines, path, "trees", on_bad, function_tags)
     found = [each for each in read if each.words and within_limits(each, path, on_skip)]
     found = sorted([*found, *(Sentence((), line) for line in failed)], key=attrgetter("line"))
-    if len(found) == len(gold):
-        return found
-    pieces = {line: list(group) for line, group in groupby(found, attrgetter("line"))}
-    blank = [number for number, line in enumerate(lines, 1) if not line.strip()]
-    numbers = sorted([*pieces, *blank])
-    while len(numbers) > len(gold) and numbers[-1] not in pieces:
-        numbers.pop()
-    if len(numbers) != len(gold):
-        check_files(gold, found, gold_path, path)
-    return [_joined(pieces.get(number, []), number) for number in numbers]
+    return Parses(found, [number for number, line in enumerate(lines, 1) if not line.strip()])
 
 
 def _joined(pieces: list[Sentence], line: int) -> Sentence:

@@ -162,6 +162,12 @@ class Grammar(Product):
         """Whether raw text should keep *well-known* as one word for this grammar."""
         return not self.vocabulary or self.vocabulary.whole_hyphens
 
+    def gaussian_members(self) -> Sequence[MixtureGrammar]:
+        if not isinstance(self.members[0], MixtureGrammar):
+            model = self.settings.model
+            raise ValueError(f"only a GM-LVeG has latent vectors, and this grammar is {model}")
+        return cast("Sequence[MixtureGrammar]", self.members)
+
     def encode(self, sentences: Sequence[Words]) -> Tokens:
         if self.vocabulary:
             sentences = list(map(self.vocabulary.respelled, sentences))
@@ -183,15 +189,12 @@ class Grammar(Product):
     def decode(self, sentences: Sentences, *, vectors: bool = False, **options: Any) -> list[Any]:
         """Each sentence's max-rule-product parse, and with ``vectors`` where its nodes lie in
         the latent space. The options are those of ``analyse``."""
-        if vectors and not isinstance(self.members[0], MixtureGrammar):
-            raise ValueError(
-                f"only a GM-LVeG has latent vectors, and this is {self.settings.model}"
-            )
+        members = self.gaussian_members() if vectors else ()
         found = self._search(sentences, 1, posteriors=False, **options)
         if not vectors:
             return [analysis.parses[0] for analysis, _ in found]
         binarised = options.get("binarised", False)
-        return [self._located(analysis.parses[0], best, binarised) for analysis, best in found]
+        return [self._located(members, own.parses[0], best, binarised) for own, best in found]
 
     def analyse(self, sentences: Sentences, top: int = 1, **options: Any) -> list[Analysis]:
         """Each sentence's ``top`` parses, and unless ``posteriors=False`` its brackets'.
@@ -421,13 +424,15 @@ class Grammar(Product):
         return Analysis(parses, results.brackets_of(self.rules, found)), found.parses[0]
 
     @torch.no_grad()
-    def _located(self, parse: Parse, best: Best, binarised: bool) -> LatentParse:
-        members = cast("Sequence[MixtureGrammar]", self.members)
+    def _located(
+        self, members: Sequence[MixtureGrammar], parse: Parse, best: Best, binarised: bool
+    ) -> LatentParse:
         found = torch.zeros(0, len(members), members[0].gaussians.dimensions)
-        if best.nodes:
+        nodes = [node for node in best.nodes if node[0] != self.rules.root]
+        if nodes:
             tokens = self.encode([parse.tree.words])
-            found = torch.stack([posterior_means(own, tokens, best.nodes) for own in members], 1)
-        return results.with_vectors(self.rules, parse, best, found, binarised)
+            found = torch.stack([posterior_means(own, tokens, nodes) for own in members], 1)
+        return results.with_vectors(self.rules, parse, nodes, found, binarised)
 
     @staticmethod
     def small_case(device: torch.device) -> list[Tensor]:

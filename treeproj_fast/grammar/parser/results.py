@@ -8,6 +8,7 @@ from torch import Tensor
 from treeproj_fast.grammar.inference.interface import Best
 from treeproj_fast.grammar.parser.given import Required
 from treeproj_fast.grammar.parser.ranking import Ranked
+from treeproj_fast.grammar.parser.vectors import Nodes
 from treeproj_fast.grammar.rules.pcfg import Pcfg
 from treeproj_fast.grammar.rules.ruleset import RuleSet
 from treeproj_fast.trees import Tree
@@ -44,16 +45,16 @@ def brackets_of(rules: RuleSet, found: Ranked) -> list[tuple[str, int, int, floa
 
 
 def with_vectors(
-    rules: RuleSet, parse: Parse, best: Best, vectors: Tensor, binarised: bool
+    rules: RuleSet, parse: Parse, nodes: Nodes, vectors: Tensor, binarised: bool
 ) -> LatentParse:
-    """``vectors`` has a row for each node of ``best``; those that the tree shows are kept."""
-    kept, nodes = [], []
-    for at, (symbol, start, end, _) in enumerate(best.nodes):
+    """``vectors`` has a row for each of the ``nodes``; those that the tree shows are kept."""
+    kept, shown = [], []
+    for at, (symbol, start, end, _) in enumerate(nodes):
         label, role = rules.symbols[symbol]
         if role in ("phrase", "tag") or (role == "part" and binarised):
             kept.append(at)
-            nodes.append(("@" * (role == "part") + label, start, end))
-    return LatentParse(*parse, nodes, vectors[torch.tensor(kept, dtype=torch.long)])
+            shown.append(("@" * (role == "part") + label, start, end))
+    return LatentParse(*parse, shown, vectors[torch.tensor(kept, dtype=torch.long)])
 
 
 def last_resort(pcfg: Pcfg, tag_scores: Tensor, required: list[Required]) -> Best:

@@ -4,7 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +20,6 @@ from treeproj_fast.grammar.rules.ruleset import Kind, Symbol, anchor_of
 from treeproj_fast.grammar.rules.treebank import binarise, is_derivable, rules_in
 from treeproj_fast.grammar.settings import Settings
 from treeproj_fast.grammar.weights import sizing
-from treeproj_fast.grammar.weights.gaussians import MixtureGrammar
 from treeproj_fast.grammar.words.context import StateCache, tag_loss
 from treeproj_fast.grammar.words.spans import span_loss, span_numbers
 from treeproj_fast.grammar.words.vocabulary import Corpus, Tokens, Vocabulary, words_of
@@ -131,7 +130,7 @@ class _Treebank(TrainingSet):
         self._cache: dict[int, Any] = {}
         self._room = _CACHE_BYTES
         is_auto = grammar.settings.components == "auto"
-        self._sized = cast("Sequence[MixtureGrammar]", grammar.members if is_auto else ())
+        self._sized = grammar.gaussian_members() if is_auto else ()
 
     def losses(self, indices: Sequence[int]) -> Iterator[Tensor]:
         rivals = [] if self.grammar.settings.kind.generative else self._rivals(indices)

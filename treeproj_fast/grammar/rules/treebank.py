@@ -83,6 +83,9 @@ class Transcriber:
             self._steps[step.kind, step.parent, *below] = index
         self._tagged = any(rules.symbols[tag].label != UNTAGGED for tag in rules.tags)
 
+    def number(self, symbol: Symbol) -> int:
+        return self._numbers[symbol]
+
     def anchors(self, stacks: Sequence[Stack], allowed: np.ndarray) -> np.ndarray:
         """The tree's anchor keys in ascending order; none if the rules cannot derive it.
 

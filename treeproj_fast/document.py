@@ -1,5 +1,7 @@
 """A self-contained HTML page. All text is escaped here, and the page may load and run nothing."""
 
+from __future__ import annotations
+
 import base64
 import io
 import itertools
@@ -7,9 +9,10 @@ import re
 import warnings
 from collections.abc import Iterable, Sequence
 from html import escape
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from matplotlib.figure import Figure
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 FIGURE_FORMATS = ("svg", "pdf", "png")
 
@@ -28,6 +31,7 @@ img { max-width: 100%; min-width: 0 } img:not(:only-child) { flex: 1 1 20rem; wi
 .table { overflow-x: auto } table { border-collapse: collapse; font-size: 13px }
 th, td { padding: 3px 10px; border-bottom: 1px solid #e4e8ec; text-align: left }
 td.number { text-align: right; font-variant-numeric: tabular-nums; white-space: nowrap }
+nav a { display: inline-block; padding: 0 .4rem; background: #f6f8fa; text-decoration: none }
 .key { background: #eef6ff; border-left: 4px solid #1f77b4; padding: .6rem 1rem }
 </style>"""
 
@@ -42,8 +46,14 @@ class Document:
         self._parts = [_HEAD, f"<title>{escape(title)}</title></head><body>"]
         self.heading(title, 1)
 
-    def heading(self, text: str, level: int) -> None:
-        self._parts.append(f"<h{level}>{escape(text)}</h{level}>")
+    def heading(self, text: str, level: int, anchor: str = "") -> None:
+        name = f' id="{escape(anchor)}"' if anchor else ""
+        self._parts.append(f"<h{level}{name}>{escape(text)}</h{level}>")
+
+    def links(self, texts: dict[str, str]) -> None:
+        """To the headings with these anchors."""
+        each = (f'<a href="#{escape(name)}">{escape(text)}</a>' for name, text in texts.items())
+        self._parts.append(f"<nav>{' '.join(each)}</nav>")
 
     def paragraph(self, text: str, key: bool = False) -> None:
         opening = '<p class="key">' if key else "<p>"
@@ -73,7 +83,10 @@ class Document:
 
     def files(self, name: str) -> dict[str, bytes]:
         """The figures' files, and the page's under this name."""
-        return self._figures | {name: "\n".join([*self._parts, "</body></html>\n"]).encode()}
+        return self._figures | {name: self.html()}
+
+    def html(self) -> bytes:
+        return "\n".join([*self._parts, "</body></html>\n"]).encode()
 
     def _file_name(self, name: str) -> str:
         stem = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:120]
