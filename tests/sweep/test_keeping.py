@@ -163,7 +163,7 @@ def test_an_edited_summary_is_kept(keys, thresholds):
 def test_a_broken_tree_is_an_error_again_once_skip_bad_is_off(keys):
     Path("broken.trees").write_text("(X a b)\n(X (X a b\n(X b a)\n")
     keys |= {"corpora": "broken.trees", "models": FIRST}
-    with pytest.warns(UserWarning, match="skipped broken.trees"):
+    with pytest.warns(UserWarning, match="skipped .*line 2"):
         sweep(**keys, skip_bad=True)
     with pytest.raises(ValueError, match=r"broken\.trees"):
         sweep(**keys)

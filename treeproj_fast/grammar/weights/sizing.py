@@ -12,8 +12,9 @@ from torch import Tensor
 from treeproj_fast.grammar.rules.ruleset import RuleSet
 from treeproj_fast.grammar.weights.gaussians import GaussianRules
 
-PENALTY = 3.0
-"""The log likelihood that a component must be worth, or it is merged with another."""
+# The log likelihood that a component must be worth, or it is merged with another. It is low until
+# the last merge, so that young components have time to move apart.
+_PENALTY, _PENALTY_WHILE_GROWING = 30.0, 3.0
 _SPLIT_USES = 4.0  # in the gold trees
 _NUDGE = 0.3
 
@@ -39,7 +40,7 @@ def resize(gaussians: GaussianRules, uses: Tensor, split: bool) -> None:
     own, (rows, *_, has_room) = _read(gaussians), _places(gaussians.rules)
     uses = (uses.cpu()[rows].clamp_min(0) + 1e-6) * own.prior.isfinite()
     for _ in range(1, rows.shape[1]):
-        _merge_cheapest(own, uses)
+        _merge_cheapest(own, uses, _PENALTY_WHILE_GROWING if split else _PENALTY)
     if split:
         _split(own, uses, has_room, means=3 * gaussians.dimensions)
     _write(gaussians, own)
@@ -60,13 +61,13 @@ def packed(gaussians: GaussianRules, rules: RuleSet) -> GaussianRules:
     return smaller.to(gaussians.prior.device).train(gaussians.training)
 
 
-def _merge_cheapest(own: _Mixtures, uses: Tensor) -> None:
+def _merge_cheapest(own: _Mixtures, uses: Tensor, penalty: float) -> None:
     """Ward's criterion is the log likelihood that two unit Gaussians lose when they are merged."""
     first, second = uses[:, :, None], uses[:, None]
     costs = first * second / (first + second) * torch.cdist(own.shapes, own.shapes).square() / 2
     costs = costs.where((first * second).triu(1) > 0, torch.inf)
     cost, pair = costs.flatten(1).min(1)
-    rules = (cost < PENALTY).nonzero()[:, 0]
+    rules = (cost < penalty).nonzero()[:, 0]
     kept, gone = ((rules, at) for at in torch.unravel_index(pair[rules], costs.shape[1:]))
     weight = (own.prior + own.log_weight)[kept].logaddexp((own.prior + own.log_weight)[gone])
     share = uses[gone] / (uses[kept] + uses[gone])
