@@ -20,6 +20,7 @@ from treeproj_fast.models.float32 import Float32Mode
 TITLES = {
     "bert": "BERT-base",
     "paper": "The paper's 6-layer encoder",
+    "minilm": "MiniLM",
     "gpt2": "GPT-2",
     "modernbert": "ModernBERT-base",
     "smollm2": "SmolLM2-135M",
@@ -79,17 +80,17 @@ class Subject:
             sample = [pool[(2 * at + 1) * len(pool) // (2 * timed_on)] for at in range(timed_on)]
             work = functools.partial(run, self.layers, threshold=self.projector.depth // 2)
             ours = self.in_float32().charts(pool[:2])
-            with self.computing(), self._on_our_route(peer):
+            with self.computing(), self.on_our_route(peer):
                 slack = {"float32": 1e-5, "TF32": 5e-3, "bf16": 5e-2}[self.arithmetic]
                 torch.testing.assert_close(work(pool[:2]), ours, atol=slack, rtol=0)
                 spent = seconds(lambda: work(sample), 1 if self.layers.device.type == "cpu" else 2)
             self._per_row[peer] = spent / sum(map(rows, sample))
         return self._per_row[peer] * sum(map(rows, tokens))
 
-    def _on_our_route(self, peer: str) -> Any:
-        """The batched peer's user could call oneDNN too."""
+    def on_our_route(self, peer: str) -> Any:
+        """The batched peer's user could call oneDNN too. In bf16 torch does so by itself."""
         device = self.layers.device
-        if peer != "batched" or matmul.route(device) != "onednn":
+        if peer != "batched" or self.arithmetic == "bf16" or matmul.route(device) != "onednn":
             return ExitStack()
         return Float32Mode(False, matmul.Products(device, cache=matmul.WeightCache(1 << 32)))
 

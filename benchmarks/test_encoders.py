@@ -6,10 +6,6 @@ Each is trained by its command, on one thread. Set TREEPROJ_MODELS to a folder t
 """
 
 import importlib.util
-import json
-import os
-import subprocess
-import sys
 
 import pytest
 
@@ -17,9 +13,9 @@ from benchmarks.forest_oracle import best_in_forest
 from benchmarks.supar_parser import Supar
 from benchmarks.test_grammar import treebank
 from benchmarks.test_tagger import accuracy_of
-from benchmarks.trained import cpu_seconds, model_folder, one_thread
+from benchmarks.trained import cpu_seconds, model_folder, one_thread, trained_by_command
 from benchmarks.workloads import PRETRAINED
-from tests.shared_data import DATA, needs_data
+from tests.shared_data import needs_data
 from treeproj_fast.grammar import Grammar, Pruning, Tagger
 from treeproj_fast.kernels import matmul
 from treeproj_fast.trees import evalb
@@ -27,32 +23,23 @@ from treeproj_fast.trees import evalb
 pytestmark = needs_data
 
 ENCODERS = PRETRAINED | {"mbert": "google-bert/bert-base-multilingual-cased"}
-# The treebank, the encoder and the options; then the least test F1 wanted.
+# The treebank, the encoder and the options; then the least test F1 wanted, and the one recorded.
 PARSERS = {
-    "tuned": ("ptb-sample", "bert", [], 93.0),
-    "frozen": ("ptb-sample", "bert", ["--freeze"], 91.5),
-    "small": ("ptb-sample", "minilm", [], 90.0),
-    "craft": ("craft", "bert", ["--freeze"], 90.0),
+    "tuned": ("ptb-sample", "bert", [], 93.0, 94.68),
+    "frozen": ("ptb-sample", "bert", ["--freeze"], 91.5, 93.64),
+    "small": ("ptb-sample", "minilm", [], 90.0, 91.01),
+    "craft": ("craft", "bert", ["--freeze"], 90.0, 89.13),
 }
 
 
-def trained_by_command(name, task, pattern, encoder, options):
-    """The model's folder, and the whole command's CPU-seconds and peak gigabytes."""
-    folder = model_folder(name)
-    if not (costs := folder / "costs.json").exists():
-        train, dev = (next(DATA.glob(pattern.format(part))) for part in ("train", "dev"))
-        command = [sys.executable, "-m", "treeproj_fast", task, "train", train, "--dev", dev]
-        command += ["--out", folder, "--encoder", ENCODERS[encoder], *options]
-        process = subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1"})
-        _, status, used = os.wait4(process.pid, 0)
-        assert status == 0
-        costs.write_text(json.dumps([used.ru_utime + used.ru_stime, used.ru_maxrss / 1e6]))
-    return folder, *json.loads(costs.read_text())
+def over_encoder(name, task, pattern, encoder, options):
+    options = "--encoder", ENCODERS[encoder], *options
+    return trained_by_command(name, task, pattern, *options, OMP_NUM_THREADS="1")
 
 
 def parser(name):
-    corpus, encoder, options, _ = PARSERS[name]
-    return trained_by_command(f"parser-{name}", "grammar", corpus + "/{}.mrg*", encoder, options)
+    corpus, encoder, options, *_ = PARSERS[name]
+    return over_encoder(f"parser-{name}", "grammar", corpus + "/{}.mrg*", encoder, options)
 
 
 def parsed(grammar, trees):
@@ -65,20 +52,20 @@ def parsed(grammar, trees):
 
 @pytest.mark.parametrize("name", PARSERS)
 def test_parser(name, report):
-    (folder, spent, gigabytes), (corpus, *_, least) = parser(name), PARSERS[name]
+    (folder, spent, gigabytes), (corpus, *_, least, recorded) = parser(name), PARSERS[name]
     grammar, (_, dev, test) = Grammar.load(folder), treebank(corpus)
     scores, seconds = parsed(grammar, test)
     f1 = scores.short.f1 if corpus == "craft" else scores.all.f1
     left = evalb(dev[:300], best_in_forest(grammar, dev[:300], Pruning()), keep_all=True).all.f1
-    figure = report.printed_only.figure
-    figure(
-        f"{name}: dev F1", f"{max(epoch['dev_score'] for epoch in grammar.history):.2f}", "", True
-    )
-    figure(f"{name}: test F1", f"{f1:.2f}", str(least), f1 >= least)
-    figure(f"{name}: best dev F1 in the pruned forest", f"{left:.2f}", "99", left > 99)
-    figure(f"{name}: training, CPU-seconds", f"{spent:.0f}", "", True)
-    figure(f"{name}: training, peak GB", f"{gigabytes:.1f}", "4", gigabytes < 4)
-    figure(f"{name}: sentences a CPU-second", f"{len(test) / seconds:.1f}", "", True)
+    table = report.printed_only
+    table.figure(f"{name}: dev F1", f"{max(epoch['dev_score'] for epoch in grammar.history):.2f}")
+    table.figure(f"{name}: training, CPU-seconds", f"{spent:.0f}")
+    table.figure(f"{name}: training, peak GB", f"{gigabytes:.1f}", "4", gigabytes < 4)
+    table.rate(f"{name}: sentences a CPU-second", len(test) / seconds, {"small": 100}.get(name))
+    one = cpu_seconds(lambda: grammar.parse([test[0].words]), 3)[0]
+    table.rate(f"{name}: calls of one sentence a CPU-second", 1 / one)
+    table.accuracy(f"{name}: best dev F1 in the pruned forest", left, 99, 99)
+    table.accuracy(f"{name}: test F1", f1, recorded, least)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("supar"), reason="needs supar")
@@ -105,11 +92,11 @@ def test_beside_supar(report, workloads):
 
 
 @pytest.mark.parametrize(
-    ("language", "encoder", "least"), [("en", "bert", 96.8), ("id", "mbert", 0)]
+    ("language", "encoder", "least", "recorded"),
+    [("en", "bert", 96.8, 97.20), ("id", "mbert", None, 94.02)],
 )
-def test_tagger(language, encoder, least, report):
-    pattern, options = f"ud-1.4/{language}-ud-{{}}.conllu*", ["--freeze"]
-    folder, spent, _ = trained_by_command(f"tagger-{language}", "tagger", pattern, encoder, options)
+def test_tagger(language, encoder, least, recorded, report):
+    pattern = f"ud-1.4/{language}-ud-{{}}.conllu*"
+    folder = over_encoder(f"tagger-{language}", "tagger", pattern, encoder, ["--freeze"]).folder
     found = accuracy_of(Tagger.load(folder), language)[0]
-    work = f"Tagger, {language}, frozen, trained in {spent:.0f} CPU-seconds"
-    report.printed_only.figure(work, f"{found:.2f}", str(least or ""), found >= least)
+    report.accuracy(f"Tagger, {language}, over a frozen encoder", found, recorded, least)

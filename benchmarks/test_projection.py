@@ -8,7 +8,7 @@ import torch
 import treeproj_fast as tp
 from benchmarks import baselines
 from benchmarks.report import DOCS, Row, seconds
-from benchmarks.subjects import PEERS, Subject, best_matrix_rate, counted_flops
+from benchmarks.subjects import PEERS, TITLES, Subject, best_matrix_rate, counted_flops
 from benchmarks.workloads import generated
 from treeproj_fast.kernels import matmul
 
@@ -36,9 +36,10 @@ def subject(workloads):
     ("name", "method", "count", "target"),
     [
         ("bert", "charts", 12, 12),
-        ("bert", "project", 40, 25),
+        ("bert", "project", 40, 40),
+        ("bert", "project in bf16", 40, 70),
         ("bert", "parse", 40, 35),
-        ("bert", "parse in bf16", 40, 55),
+        ("bert", "parse in bf16", 40, 110),
         ("gpt2", "charts", 32, 60),
         ("modernbert", "charts", 6, 13),
         ("modernbert", "parse", 24, 60),
@@ -63,9 +64,13 @@ def test_projector(timed, report, workloads, subject, name, method, count, targe
     work, done = f"{case.title}: `{method}`, {count} sentences", sum(flops)
     for peer, timed_on in SAMPLES[name].items():
         least = target and (2 if peer == "batched" else workloads.target(target))
-        report.speed(work, ours, peer, case.peer_seconds(peer, sentences, timed_on), least)
+        # The batched peer's user could round too. The authors' method is in float32.
+        rival = Subject(workloads, name, "bf16") if "bf16" in method and peer == "batched" else case
+        report.speed(work, ours, peer, rival.peer_seconds(peer, sentences, timed_on), least)
     if "bf16" in method:
-        same = sum(a == b for a, b in zip(results, case.projector.parse(sentences))) / len(results)
+        trees = [getattr(result, "tree", result) for result in results]
+        same = sum(a == b for a, b in zip(trees, case.projector.parse(sentences))) / len(results)
+        assert same >= 0.95
         report.figure(f"{work}: trees as in float32", f"{same:.1%}", "99%", same >= 0.99)
     elif name != "paper":
         rows = sum(map(baselines.per_span_rows, projector.tokenize(sentences)))
@@ -73,7 +78,7 @@ def test_projector(timed, report, workloads, subject, name, method, count, targe
         theirs = 2 * rows * weights
         amounts = [f"{amount / 1e12:.3g} TFLOP" for amount in (done, theirs)]
         saved = f"{theirs / done:.3g}x"
-        report.rows.append(Row(work, amounts[0], "per-span's work", amounts[1], saved, ""))
+        report.rows.append(Row(work, amounts[0], "per-span's work", amounts[1], saved))
     if (name, method) == ("bert", "charts"):
         rate, best = done / ours, best_matrix_rate(workloads.device)
         rates = [f"{value / 1e9:.0f} GFLOP/s" for value in (rate, best)]
@@ -87,6 +92,16 @@ def best_of_turns(benchmark, *works):
     """Each one's best time of two, taken in turn so that the machine's drift hits them alike."""
     times = benchmark.pedantic(lambda: [[seconds(work) for work in works] for _ in range(2)])
     return map(min, *times)
+
+
+@pytest.mark.parametrize(("name", "count"), [("bert", 1), ("bert", 5), ("minilm", 1000)])
+def test_bf16_is_never_slower(benchmark, report, workloads, name, count):
+    if not matmul.bf16_pays(workloads.device):
+        pytest.skip("no bf16 units: the same code runs as in float32")
+    projectors = (workloads.projector(name, precision=own) for own in ("bf16", "fp32"))
+    works = (functools.partial(each.parse, workloads.news(count)) for each in projectors)
+    ours, theirs = best_of_turns(benchmark, *works)
+    report.speed(f"{TITLES[name]}: `parse` in bf16, {count} sentences", ours, "float32", theirs, 1)
 
 
 def test_a_bf16_checkpoint(benchmark, report, workloads):
@@ -116,7 +131,12 @@ def test_drop_in(timed, report, workloads, subject, ret_dict):
     sentences = case.sentences(100)
     ours, _ = timed(lambda: [projection(" ".join(words), 3, ret_dict) for words in sentences])
     work = f"{case.title}: drop-in, 100 calls, `ret_dict={ret_dict}`"
-    report.speed(work, ours, "per-span", case.peer_seconds("per-span", sentences, 40))
+    theirs = case.peer_seconds("per-span", sentences, 40)
+    report.speed(work, ours, "per-span", theirs, workloads.target(12))
+    alone = functools.partial(baselines.batched, case.layers, threshold=3)
+    with case.on_our_route("batched"):
+        tokens = case.projector.tokenize(sentences)
+        report.speed(work, ours, "batched", seconds(lambda: [alone([each]) for each in tokens]), 2)
 
 
 def test_two_threads(timed, report, workloads, subject):

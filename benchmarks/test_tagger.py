@@ -5,13 +5,13 @@
 Each model is trained with its defaults. Set TREEPROJ_MODELS to a folder to keep and reuse them.
 """
 
+import random
 from functools import cache
 from itertools import cycle, islice
 
 import pytest
 
-from benchmarks.commands import time_command
-from benchmarks.report import duration
+from benchmarks.commands import time_command, time_start_up
 from benchmarks.trained import cpu_seconds, model_folder, one_thread, trained
 from tests.grammar import toy
 from tests.shared_data import DATA, needs_data
@@ -25,6 +25,14 @@ PAPER = {
     "lvg-g": {"en": (93.30, 57.54), "id": (90.09, 21.19)},
     "gm-lveg-d": {"en": (93.66, 59.46), "id": (90.24, 21.72)},
     "gm-lveg-s": {"en": (93.55, 58.11), "id": (90.12, 21.72)},
+}
+
+RECORDED = {
+    "gm-lveg-s": {"en": 95.39, "id": 93.71, "fr": 93.80, "es": 92.96},
+    "gm-lveg-d": {"en": 95.20, "id": 93.60},
+    "gm-lveg-f": {"en": 95.0, "id": 93.0},
+    "lvg-d": {"en": 95.26, "id": 93.63},
+    "lvg-g": {"en": 94.65, "id": 92.91},
 }
 
 
@@ -61,14 +69,15 @@ def accuracy_of(tagger, language, **options):
 
 
 @needs_data
-@pytest.mark.parametrize("model", PAPER)
+@pytest.mark.parametrize("model", RECORDED)
 @pytest.mark.parametrize("language", ["en", "id"])
 def test_the_papers_table(language, model, report):
-    found, paper = accuracy_of(tagger_for(language, model), language), PAPER[model][language]
-    ours, theirs = (f"{tokens:.2f} / {sentences:.2f}" for tokens, sentences in (found, paper))
-    met = found[0] >= paper[0] and found[1] >= paper[1]
+    tokens, sentences = accuracy_of(tagger_for(language, model), language)
+    paper = PAPER.get(model, PAPER["gm-lveg-s"])[language]
+    work = f"Tagger {model}, {language}"
+    report.accuracy(work, tokens, RECORDED[model][language], paper[0], "paper", paper[0])
     report.printed_only.figure(
-        f"Tagger {model}, {language}, token / sentence", ours, "at least", met, "paper", theirs
+        f"{work}, sentences", f"{sentences:.2f}", str(paper[1]), sentences >= paper[1]
     )
 
 
@@ -78,37 +87,32 @@ def test_accuracy_beside_crfsuite(language, report):
     ours, theirs = (
         accuracy_of(tagger, language)[0] for tagger in (tagger_for(language), crf_for(language))
     )
-    work = f"Default tagger, {language}, {len(corpus(language)[0])} training sentences"
-    report.printed_only.figure(
-        work, f"{ours:.2f}", "above", ours > theirs, "CRFsuite", f"{theirs:.2f}"
-    )
+    recorded = RECORDED[Settings.model][language]
+    report.accuracy(f"Default tagger, {language}", ours, recorded, theirs, "CRFsuite", theirs)
 
 
-def test_speed_beside_crfsuite(report):
-    tagger, crf = tagger_for("en"), crf_for("en")
-    words, tags = zip(*corpus("en")[2])
-    text = [" ".join(sentence) for sentence in words]
+def test_speed_beside_crfsuite(report, workloads):
+    tagger, crf, test = tagger_for("en"), crf_for("en"), corpus("en")[2]
+    words, tags = zip(*random.Random(workloads.seed).sample(test, len(test)))
+    text, tokens = [" ".join(sentence) for sentence in words], sum(map(len, words))
     with one_thread():
         (ours, found), (theirs, _) = (
             cpu_seconds(lambda t=t: t.tag(text), 7) for t in (tagger, crf)
         )
         slow, exact = cpu_seconds(lambda: tagger.tag(text, threshold=0.0))
-    work = f"`Tagger.tag`, one thread, {sum(map(len, words)):,} tokens of English text"
-    report.speed(work, ours, "CRFsuite", theirs, 2)
-    report.speed(f"{work}, exact", slow, "CRFsuite", theirs)
-    lost = accuracy(tags, exact)[0] - accuracy(tags, found)[0]
-    report.figure("Tag accuracy lost to pruning", f"{lost:.3f}", "0.05 at most", lost <= 0.05)
-    report.figure(
-        "`train_tagger`, English, CPU time",
-        duration(spent := sum(epoch["seconds"] for epoch in tagger.history)),
-        "300 s",
-        spent <= 300,
+    report.speed(
+        f"`Tagger.tag`, one thread, {tokens:,} English tokens", ours, "CRFsuite", theirs, 4
     )
+    report.rate("`Tagger.tag`, exact, tokens a CPU-second", tokens / slow, 40_000)
+    assert accuracy(tags, exact)[0] - accuracy(tags, found)[0] <= 0.05
+    seen = sum(len(words) for words, _ in corpus("en")[0]) * len(tagger.history)
+    spent = sum(epoch["seconds"] for epoch in tagger.history)
+    report.rate("`train_tagger`, English, tokens a CPU-second", seen / spent)
 
 
-@pytest.mark.parametrize("count", [3, 20_000])
-def test_command(timed, report, tmp_path, count):
+def test_command(timed, report, tmp_path):
     tagger, words = tagger_for("en"), [words for words, _ in corpus("en")[2]]
-    sentences = list(islice(cycle(words), count))
+    sentences = list(islice(cycle(words), 20_000))
     command = ["tagger", "tag", model_folder(f"en-{Settings.model}")]
+    time_start_up(report, tmp_path, command, "import torch")
     time_command(timed, report, tmp_path, command, "English", sentences, tagger.tag, "\n\n")

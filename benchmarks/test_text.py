@@ -10,7 +10,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from benchmarks.test_grammar import grammar_for, treebank
+from benchmarks.test_grammar import default_grammar, treebank
 from benchmarks.test_tagger import corpus, tagger_for
 from benchmarks.trained import cpu_seconds, one_thread, trained
 from tests.shared_data import needs_data
@@ -30,8 +30,8 @@ def data():
 
 
 @pytest.fixture(scope="module")
-def grammar(data):
-    return grammar_for("ptb-sample", Settings.model, *data[:2])
+def grammar():
+    return default_grammar()
 
 
 def typeset(trees):
@@ -49,7 +49,7 @@ def f1(grammar, trees):
 def test_typography(report, data, grammar, trained_on):
     own, other = data[2], typeset(data[2])
     if trained_on == "typeset":
-        settings, (own, other) = Settings(members=1, epochs=2), (other, own)
+        settings, (own, other) = Settings(epochs=2), (other, own)
         grammar = trained(
             "typeset", Grammar, lambda out: train_grammar(typeset(data[0]), None, settings, out=out)
         )
@@ -127,7 +127,7 @@ def test_calibration(report, data, grammar):
     ]
     for name, pairs in ("Brackets", brackets), ("Tags", tagged):
         error = print_calibration(name, *zip(*pairs))
-        report.printed_only.figure(f"{name}: calibration error on dev", f"{error:.3f}", "", True)
+        report.printed_only.figure(f"{name}: calibration error on dev", f"{error:.3f}")
 
 
 @pytest.mark.parametrize("length", [40, 150, 500])

@@ -1,5 +1,6 @@
 """Trained models that several benchmarks share, and timing in CPU-seconds."""
 
+import json
 import os
 import tempfile
 import time
@@ -7,11 +8,21 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from benchmarks.commands import treeproj
 from benchmarks.report import synchronised
+from tests.shared_data import DATA
+
+
+class Trained(NamedTuple):
+    """The costs are those of the whole command."""
+
+    folder: Path
+    cpu_seconds: float
+    gigabytes: float
 
 
 @cache
@@ -27,6 +38,20 @@ def trained(name: str, kind: Any, train: Callable[[Path], object]) -> Any:
     if not (model_folder(name) / "model.json").exists():
         train(model_folder(name))
     return kind.load(model_folder(name))
+
+
+def trained_by_command(
+    name: str, task: str, pattern: str, *options: object, **environment: str
+) -> Trained:
+    """``pattern`` finds the training and the dev set in the data folder."""
+    folder = model_folder(name)
+    if not (costs := folder / "costs.json").exists():
+        train, dev = (next(DATA.glob(pattern.format(part))) for part in ("train", "dev"))
+        done = treeproj(
+            task, "train", train, "--dev", dev, "--out", folder, *options, **environment
+        )
+        costs.write_text(json.dumps([done.cpu_seconds, done.peak_bytes / 1e9]))
+    return Trained(folder, *json.loads(costs.read_text()))
 
 
 @contextmanager

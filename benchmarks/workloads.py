@@ -11,7 +11,7 @@ import torch
 
 import treeproj_fast as tp
 from treeproj_fast.kernels import matmul
-from treeproj_fast.trees import plain_words, read_trees
+from treeproj_fast.trees import Tree, plain_words, read_trees
 
 PRETRAINED = {
     "bert": "google-bert/bert-base-cased",
@@ -54,8 +54,8 @@ def generated(lengths: list[int], seed: int = 0) -> list[list[str]]:
 
 
 class Workloads:
-    def __init__(self, data: Path | None, device: torch.device) -> None:
-        self.data, self.device = data, device
+    def __init__(self, data: Path | None, device: torch.device, seed: int) -> None:
+        self.data, self.device, self.seed = data, device, seed
         self.pretrained = bool(data) and not os.environ.get("HF_HUB_OFFLINE")
 
     @staticmethod
@@ -94,20 +94,25 @@ class Workloads:
         model = tp.PaperEncoder(_WORDS, depth).eval().to(self.device)
         return tp.Projector(model, word_tokenizer([_WORDS + 1], [_WORDS]), **options)
 
+    def news_trees(self, count: int) -> list[Tree]:
+        """Of up to 40 words, from the Penn sample: its dev and test sets, if they have enough."""
+        assert self.data
+        parts = ["dev", "test", *["train"] * (count > 400)]
+        files = (next((self.data / "ptb-sample").glob(f"{part}.mrg*")) for part in parts)
+        trees = [tree for file in files for tree in read_trees(file) if 3 <= len(tree) <= 40]
+        return random.Random(self.seed).sample(trees, count)
+
     def news(self, count: int) -> list[list[str]]:
-        """Wall Street Journal sentences of up to 40 words: of the test set, if it has enough."""
         if not self.data:
-            rng = random.Random(0)
-            return generated([round(rng.triangular(4, 40, 22)) for _ in range(count)])
-        trees = read_trees(self.data / "ptb-sample" / "test.mrg")
-        if 2 * count > len(trees):
-            trees += read_trees(next((self.data / "ptb-sample").glob("train.mrg*")))
-        sentences = [list(plain_words(tree.words)) for tree in trees if len(tree) <= 40]
-        return random.Random(0).sample(sentences, count)
+            return self._generated(count, 4, 40, 22)
+        return [list(plain_words(tree.words)) for tree in self.news_trees(count)]
 
     def cogs(self, count: int) -> list[list[str]]:
         if not self.data or count > 3000:  # the size of its dev set
-            rng = random.Random(0)
-            return generated([round(rng.triangular(3, 15, 4)) for _ in range(count)])
+            return self._generated(count, 3, 15, 4)
         trees = read_trees(self.data / "cogs" / "dev.trees")
-        return [list(tree.words) for tree in trees[-count:]]
+        return [list(tree.words) for tree in random.Random(self.seed).sample(trees, count)]
+
+    def _generated(self, count: int, *triangle: int) -> list[list[str]]:
+        rng = random.Random(self.seed)
+        return generated([round(rng.triangular(*triangle)) for _ in range(count)], self.seed)

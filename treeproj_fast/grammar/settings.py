@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 MAX_COMPONENTS, MAX_FULL_DIMENSIONS = 64, 16
 TAG_THRESHOLD = 0.004
@@ -17,7 +17,7 @@ class Model(NamedTuple):
 
     grammar: str | None  # (pcfg, vocabulary, settings) -> a member of a parser
     tagger: str | None  # (transitions, vocabulary, settings) -> a member of a tagger
-    parser_defaults: Mapping[str, int] = {}
+    parser_defaults: Mapping[str, Any] = {}
     fixed: Mapping[str, int] = {}  # settings that are not the user's to choose
     generative: bool = False  # trained by EM
     covariance: Covariance = "spherical"
@@ -27,7 +27,7 @@ class Model(NamedTuple):
 _GM_LVEG = Model(
     "treeproj_fast.grammar.weights.gaussians:MixtureGrammar.near",
     "treeproj_fast.grammar.weights.gaussians:MixtureChain",
-    parser_defaults={"span_model": True},
+    parser_defaults={"span_model": True, "components": "auto"},
 )
 _LVG = Model(
     "treeproj_fast.grammar.weights.subtypes:SubtypeGrammar",
@@ -42,7 +42,7 @@ MODELS = {
     "gm-lveg-s": _GM_LVEG,
     "gm-lveg-d": _GM_LVEG._replace(covariance="diagonal"),
     "gm-lveg-f": _GM_LVEG._replace(
-        covariance="full", parser_defaults={"span_model": True, "dimensions": 8}
+        covariance="full", parser_defaults={**_GM_LVEG.parser_defaults, "dimensions": 8}
     ),
     "lvg-g": _LVG._replace(generative=True),
     "lvg-d": _LVG,
@@ -134,15 +134,21 @@ class Settings:
             if self.kind.generative or is_reranker:
                 raise ValueError(f"{self.model} cannot take an encoder; gm-lveg-s and lvg-d can")
             defaults |= {"epochs": 4 if self.freeze else 3, "span_model": False}
+            defaults["components"] = _DEFAULTS[task]["components"]
         if self.span_model and not defaults["span_model"]:
             raise ValueError("a span model is for a GM-LVeG or LVG parser that has no encoder")
         chosen = {name: value for name, value in defaults.items() if getattr(self, name) is None}
-        return replace(self, **{**chosen, **self.kind.fixed})  # type: ignore[arg-type]
+        return replace(self, **{**chosen, **self.kind.fixed})
 
     def as_in_version_1(self) -> "Settings":
         """With the parser's defaults of the release whose checkpoints have version 1."""
         members = 3 if self.model.startswith("gm-lveg") and not self.encoder else None
-        return replace(self, members=self.members or members, span_model=bool(self.span_model))
+        return replace(
+            self,
+            members=self.members or members,
+            components=self.components or 8,
+            span_model=bool(self.span_model),
+        )
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +15,8 @@ from treeproj_fast.projection.projector import Projector
 from treeproj_fast.resuming import seed_from, seeded
 from treeproj_fast.studies.optimising import PADDING, Optimiser, learning_rate
 from treeproj_fast.studies.presets import Recipe
-from treeproj_fast.studies.transformer import Learner, Pair, padded_pairs
+from treeproj_fast.studies.transformer import Learner, Pair, cross_entropy, padded_pairs
+from treeproj_fast.studies.unpadded import Unpadded
 
 Shape = tuple[int, int]
 """The padded widths of a batch's sources and targets."""
@@ -42,12 +44,17 @@ class Steps:
         losses = []
         for step, batch in enumerate(batches, first):
             with seeded(seed_from(self.recipe.seed, step), self.device), self.autocast:
-                loss = self.model.loss([self.pairs[index] for index in batch])
+                loss = self._loss(*padded_pairs([self.pairs[at] for at in batch], self.device))
             losses.append(loss.detach())
             if self.recipe.tree_loss:
                 loss = loss + self.recipe.tree_loss * self._tree_loss(batch)
             self.optimiser.update(loss, step)
         return torch.stack(losses).mean()
+
+    def _loss(self, *sides: Tensor) -> Tensor:
+        real = (side != PADDING for side in sides)
+        with Unpadded(*real) if self.device.type == "cpu" else nullcontext():
+            return cross_entropy(*self.model.predict(*sides))
 
     def _tree_loss(self, batch: list[int]) -> Tensor:
         sources = (tuple(self.pairs[index][0]) for index in batch)

@@ -52,11 +52,11 @@ class Learner(nn.Module):
             part.load_state_dict({key: state[key] for key in part.state_dict() if key in state})
 
     def loss(self, pairs: Sequence[Pair]) -> Tensor:
-        return _cross_entropy(*self(pairs))
+        return cross_entropy(*self(pairs))
 
     def padded_loss(self, ids: Tensor, targets: Tensor) -> Tensor:
         """The same loss, with no shape that depends on a value."""
-        return _cross_entropy(*self.predict(ids, targets))
+        return cross_entropy(*self.predict(ids, targets))
 
     def accuracy(self, batches: Sequence[tuple[Tensor, Tensor]]) -> float:
         """From 0 to 100: of whole targets, or of masked words.
@@ -115,7 +115,7 @@ class MaskedModel(Learner):
 
     def padded_loss(self, ids: Tensor, targets: Tensor) -> Tensor:
         states, masked = self._encode_masked(ids)
-        return _cross_entropy(self.head["mlm_head"](states), ids.masked_fill(~masked, PADDING))
+        return cross_entropy(self.head["mlm_head"](states), ids.masked_fill(~masked, PADDING))
 
     def _encode_masked(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         is_word = (ids != PADDING) & (ids < self.encoder.encoder_eos)
@@ -125,5 +125,5 @@ class MaskedModel(Learner):
         return states, masked
 
 
-def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
