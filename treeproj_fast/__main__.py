@@ -1,4 +1,4 @@
-from treeproj_fast.cli.main import main
+from treeproj_fast.cli.main import program
 
 if __name__ == "__main__":
-    main()
+    program()

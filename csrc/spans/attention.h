@@ -3,6 +3,7 @@
 
 #include "spans/attention_cpu.h"
 #include "spans/attention_gpu.h"
+#include "spans/attention_tiled.h"
 
 namespace treeproj {
 
@@ -37,6 +38,8 @@ struct Attention : AttentionTerms<Stored> {
                          is_aligned(this->key, Body::kWide) &&
                          is_aligned(this->value, Body::kWide) && is_aligned(this->out, Body::kWide);
       whole ? body.template attend<true>() : body.template attend<false>();
+    } else if (TiledAttention<Stored, Team>::suits(*this, segment)) {
+      TiledAttention<Stored, Team>::run(*this, team, segment, head);
     } else {
       const CpuAttention<Stored, Team> body{*this, team, segment, head, key_head, pitch()};
       body.template attend<kCpuScratchCopies>(0);

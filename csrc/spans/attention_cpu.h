@@ -30,7 +30,9 @@ struct CpuAttention {
           peaks[row] = larger(peaks[row], logit);
           outside[row] = ::expf(logit - peaks[row]);
         }
-        normalisers[row] = 1 / (exponentiate(scores + row * pitch, peaks[row]) + outside[row]);
+        store(scores + row * pitch + segment.size(), splat<typename Team::Pack>(-kInfinity));
+        const float mass = exponentials(team, scores + row * pitch, segment.size(), peaks[row]);
+        normalisers[row] = 1 / (mass + outside[row]);
       }
       if (terms.out) mix(first, scores, outside, normalisers);
       for (int row = 0; !terms.out && row < Rows; ++row) {
@@ -65,18 +67,6 @@ struct CpuAttention {
         peaks[row] = larger(peaks[row], logit);
       }
     }
-  }
-
-  // Turns logits into exp(logit - peak), and returns their sum.
-  float exponentiate(float* scores, float peak) const {
-    store(scores + segment.size(), splat<typename Team::Pack>(-kInfinity));
-    typename Team::Pack sum{};
-    team.each_pack(segment.size(), [&](auto at) {
-      const auto weight = exponential(at(scores) - peak);
-      at.put(scores, weight);
-      sum += weight;
-    });
-    return team.total_of(sum);
   }
 
   template <int Rows>

@@ -7,6 +7,19 @@
 
 namespace treeproj {
 
+// On a CPU: turns logits into exp(logit - peak), and returns their sum. The rest of their last pack
+// must be -inf.
+template <class Team>
+float exponentials(Team& team, float* logits, Index count, float peak) {
+  typename Team::Pack sum{};
+  team.each_pack(count, [&](auto at) {
+    const auto weight = exponential(at(logits) - peak);
+    at.put(logits, weight);
+    sum += weight;
+  });
+  return team.total_of(sum);
+}
+
 // `Stored` is float or Bf16; the arithmetic is float either way.
 template <class Stored>
 struct AttentionTerms : Kernel {

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.kernels.test_spans import close, normal, seeds, widths
@@ -131,6 +131,13 @@ def check_delta_rule(device, bodies, specials, width, seed):
 def test_attention(device, bodies, specials, channels, extras, seed):
     for dtype in (torch.float32, torch.bfloat16):
         check_attention(device, bodies, specials, channels, extras, seed, dtype)
+
+
+@settings(max_examples=10)
+@given(st.integers(22, 100), st.integers(0, 2), widths, seeds)
+def test_attention_in_long_segments(device, body, specials, channels, seed):
+    for dtype in (torch.float32, torch.bfloat16):
+        check_attention(device, [body, 3, 24], specials, channels, (), seed, dtype)
 
 
 @given(st.integers(1, 9), st.sampled_from([1, 9, 32, 256, 300]), widths, extras, seeds)

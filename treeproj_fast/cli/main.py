@@ -1,9 +1,11 @@
 """The ``treeproj`` program: its commands, and how it fails."""
 
+import atexit
 import io
 import os
 import sys
 import warnings
+from contextlib import suppress
 
 import typer
 
@@ -69,3 +71,23 @@ def main() -> None:
         sys.exit(1)
     except (ValueError, OSError, ImportError) as error:
         sys.exit(f"treeproj: error: {_describe(error)}")
+
+
+def program() -> None:
+    """``main``, as a process of its own."""
+    status = 1
+    # It runs last, after the threads and the other handlers. Taking torch's objects apart one by
+    # one, which would follow, takes as long as parsing a hundred sentences.
+    atexit.register(lambda: _leave(status))
+    try:
+        main()
+    except SystemExit as stop:
+        status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+        raise
+
+
+def _leave(status: int) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)

@@ -1,18 +1,26 @@
 """``treeproj project``: the tree projection of each sentence in a file."""
 
-__lazy_modules__ = ["treeproj_fast.models.tokens", "treeproj_fast.projection.projector"]
+__lazy_modules__ = [
+    "tqdm",
+    "treeproj_fast.projection.measure",
+    "treeproj_fast.models.tokens",
+    "treeproj_fast.projection.projector",
+]
 
 import functools
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any
 
+import tqdm
 import typer
 
 from treeproj_fast.cli import options as shared
 from treeproj_fast.cli.streaming import Input
 from treeproj_fast.models.tokens import SentenceError, Tokenized, TooLongError
+from treeproj_fast.projection.measure import on_spans
 from treeproj_fast.projection.options import CHOICES, Options, require_choice
 from treeproj_fast.projection.projector import Projection, Projector
 from treeproj_fast.trees import Sentence, Summary
@@ -88,6 +96,17 @@ def project(
     print(*run.report(), sep="\n", file=sys.stderr)
 
 
+@contextmanager
+def _counting_spans() -> Iterator[None]:
+    """A second bar, for when sentences are slow to come."""
+    with tqdm.tqdm(unit=" spans", delay=2, disable=None, leave=False) as bar:
+        before = on_spans.set(bar.update)
+        try:
+            yield
+        finally:
+            on_spans.reset(before)
+
+
 class _Run:
     """Projects with the model and its control, if any, and keeps what the summary needs."""
 
@@ -107,7 +126,10 @@ class _Run:
         tokens = self._tokenize(window)
         sentences = [window[at] for at in tokens]
         try:
-            found = [each.project(tokens.values(), **self._options) for each in self._projectors()]
+            with _counting_spans():
+                found = [
+                    own.project(tokens.values(), **self._options) for own in self._projectors()
+                ]
         except SentenceError as error:
             raise self._source.error(sentences[error.index], error.reason) from None
         results, *control = found

@@ -115,13 +115,8 @@ class Settings:
         if self.model not in (names := models_for(task)):
             raise ValueError(f"unknown model {self.model!r}; choose from {', '.join(names)}")
         batch = min(32, max(4, round(sentences / 200)))  # about 200 updates an epoch, if efficient
-        defaults: dict[str, float] = {
-            "members": 1,
-            "epochs": 6,
-            "batch": batch,
-            "span_model": False,
-        }
-        defaults |= _DEFAULTS[task]
+        defaults: dict[str, Any] = {"members": 1, "epochs": 6, "batch": batch, **_DEFAULTS[task]}
+        defaults["span_model"] = False
         defaults |= self.kind.parser_defaults if task == "grammar" else {}
         if self.kind.covariance == "full":
             _require("dimensions, with full covariances,", self.dimensions, 1, MAX_FULL_DIMENSIONS)

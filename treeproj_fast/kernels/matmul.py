@@ -70,9 +70,9 @@ def rates() -> dict[str, float]:
             continue
     for _ in range(5):
         for name in seconds:
-            start = time.perf_counter()
+            start = time.thread_time()  # which other processes disturb less than the clock
             candidates[name]()
-            seconds[name] = min(seconds[name], time.perf_counter() - start)
+            seconds[name] = min(seconds[name], time.thread_time() - start)
     return {name: 2e-9 * x.numel() * len(weight) / best for name, best in seconds.items()}
 
 

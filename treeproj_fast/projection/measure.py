@@ -1,6 +1,7 @@
 """From spans of words to their SCI: which passes to run, then pooling and distance."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,9 @@ from treeproj_fast.projection.plan import Group, Passes, Readout, Segments
 
 # 1 - cos can fall this far below 0.
 _ROUNDING = 1e-5
+
+on_spans = ContextVar[Callable[[int], object]]("on_spans", default=bool)
+"""Is told how many spans each chunk had, which shows progress within one long sentence."""
 
 
 class Spans(NamedTuple):
@@ -127,3 +131,4 @@ def _readouts(
         which = by_segment[low:high]
         first_row = readout.first_row[serving[low:high] - readout.segments.start]
         yield readout, np.stack([first_row, contextual_row[which], pooled.count[which], which], 1)
+        on_spans.get()(len(which))
