@@ -5,6 +5,7 @@ marked with unmarked ones fails where CUDA would. Kernels run on the CPU, once t
 been worked out.
 """
 
+import collections
 import contextlib
 import itertools
 import types
@@ -23,7 +24,11 @@ from treeproj_fast.studies import steps
 GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
 _PLACES = {"device": GPU, "is_cuda": True, "is_cpu": False}
 _MAY_MIX = {"copy_", "__set__", "_has_compatible_shallow_copy_type", "view_as", "expand_as"}
+_READS = {"cpu", "item", "tolist", "nonzero", "equal", "unique", "__bool__", "__float__", "__int__"}
 _INDEXING = {"__getitem__", "__setitem__"}
+
+EVENTS = collections.Counter()
+"""Launches, ours and torch's, and waits: the calls in which the host reads from the device."""
 
 
 def _storages(*values):
@@ -70,6 +75,7 @@ class _Propagation(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         with torch._C.DisableTorchFunction():
             result = function(*args, **kwargs or {})
+        EVENTS["launches"] += not function.is_view and _on_gpu(args, kwargs)
         copies = function is torch.ops.aten.copy_.default
         return _mark(result) if not copies and _on_gpu(args, kwargs) else result
 
@@ -80,6 +86,7 @@ class _Placement(TorchFunctionMode):
         if name == "__get__":
             field = function.__self__.__name__
             return _PLACES[field] if field in _PLACES and _on_gpu(args) else function(*args)
+        EVENTS["waits"] += name in _READS and _on_gpu(args)
         if name in ("cpu", "cuda"):
             return _placed(args[0], name == "cuda")
         if name == "pin_memory":
@@ -121,7 +128,7 @@ def _launcher(name, run):
             _require_one_device(name, arguments)
             if _on_gpu(arguments):
                 kernels.launch_geometry(name, **arguments)
-                threads = 1  # GPU items may share an output, through atomics
+                EVENTS["launches"] += 1
             run(arguments, backend, threads, stream_of)
 
     return launch

@@ -1,7 +1,6 @@
 // Eight floats, the unit in which mixture components are stored and multiplied.
 #pragma once
 
-#include <atomic>
 #include <type_traits>
 
 #include "runtime/kernel.h"
@@ -19,18 +18,14 @@ inline constexpr int kBlock = 8;
 
 TP_INLINE constexpr Int blocks_of(Int components) { return (components + kBlock - 1) / kBlock; }
 
-// Adds to memory that other GPU lanes may be adding to. On a CPU, one thread owns it.
+// No kernel has atomics: one lane owns each sum, so its order is fixed. On a GPU, a lane with
+// nothing to add keeps off, since blocks may overlap where they hold zeros.
 template <class Team, class V>
 TP_INLINE void accumulate(float* to, V value) {
-  if constexpr (!Team::kGpu) {
-    store(to, load<V>(to) + value);
-  } else if (value != 0.0f) {
-#if defined(__CUDA_ARCH__)
-    atomicAdd(to, value);
-#elif !defined(__CUDACC__)
-    std::atomic_ref<float>(*to).fetch_add(value, std::memory_order_relaxed);
-#endif
+  if constexpr (Team::kGpu) {
+    if (value == 0.0f) return;
   }
+  store(to, load<V>(to) + value);
 }
 
 template <class Team, bool Wide = (Team::kPack > kBlock)>

@@ -4,11 +4,12 @@ import pytest
 import torch
 from torch import nn
 
-from tests.grammar import toy
+from tests.grammar import oracle, toy
 from treeproj_fast import kernels
 from treeproj_fast.grammar import Grammar, Pruning, Settings, train_grammar, train_tagger
 from treeproj_fast.grammar.settings import MODELS, Model
 from treeproj_fast.grammar.weights.member import Layout, Member, Potentials
+from treeproj_fast.resuming import repeatable
 
 TRAIN, TEST = toy.treebank(60), toy.treebank(10, seed=1)
 WORDS = [tree.words for tree in TEST]
@@ -74,3 +75,20 @@ def test_an_edit_through_data_shows_in_the_next_call(task, model):
             parameter.data += 0.3 * torch.randn(parameter.shape, generator=generator).to(parameter)
             kept = trained.loss(*arguments)
         torch.testing.assert_close(kept, trained.loss(*arguments).detach(), atol=5e-4, rtol=0)
+
+
+@pytest.mark.parametrize("model", ["gm-lveg-s", "lvg-d"])
+def test_device_bodies_give_the_same_gradients_to_the_last_bit(gpu, model):
+    settings, trees = Settings(model, span_model=False, embedding=2, **SMALL), TRAIN[:3]
+    with oracle.on_cpu():
+        grammar = train_grammar(trees, None, settings, device="cpu").to(gpu)
+        tagger = train_tagger(toy.tagged(trees), None, settings, device="cpu").to(gpu)
+
+    def gradients():
+        with repeatable(gpu):
+            loss = grammar.loss(trees, Pruning()) + tagger.loss(
+                ["she knew"] * 3, [["NN", "DT"]] * 3, 0.01
+            )
+            return torch.autograd.grad(loss, [*grammar.parameters(), *tagger.parameters()])
+
+    torch.testing.assert_close(gradients(), gradients(), atol=0, rtol=0)

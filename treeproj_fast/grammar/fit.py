@@ -18,7 +18,7 @@ from treeproj_fast.grammar.product import Product
 from treeproj_fast.grammar.settings import Settings
 from treeproj_fast.grammar.weights.member import Rates
 from treeproj_fast.grammar.words import context
-from treeproj_fast.resuming import optimiser_state, restore_optimiser, seeded
+from treeproj_fast.resuming import optimiser_state, repeatable, restore_optimiser, seeded
 
 EM_STEPS_AN_EPOCH = 10
 _EM_BATCH = 2048
@@ -79,7 +79,8 @@ def fit(
     The others are parts of it that are quick to train again. ``data`` tells this run from others.
     """
     model = stages[-1][0]
-    with storage.reserved(Path(out)) if out is not None else nullcontext():
+    folder = storage.reserved(Path(out)) if out is not None else nullcontext()
+    with folder, repeatable(model.device):
         checkpoint = None if out is None else storage.Checkpoint(Path(out), model.settings, data)
         resumed, model.history = checkpoint.read(overwrite) if checkpoint else ({}, [])
         for part in stages[:-1]:

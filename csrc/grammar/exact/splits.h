@@ -193,9 +193,18 @@ struct SplitGradients : SplitKernel {
     const float *outer = outers.row(span - first_outer), *potential = potentials.row(span);
     float *values = sums.row(span - tokens()), *masses = posteriors.row(span - first_outer);
     float* packed = workspace.row(sentence);
+    team.each(active(), [&](Index first) {
+      const Int rule = components[first].rule;
+      if (first > 0 && components[first - 1].rule == rule) return;
+      float mass = 0.0f;
+      for (Index c = first; c < active() && components[c].rule == rule; ++c) {
+        mass += values[components[c].row] * outer[components[c].row];
+      }
+      masses[rule] = mass;
+    });
+    team.sync();
     team.each(active(), [&](Index c) {
       const Component component = components[c];
-      accumulate<Team>(masses + component.rule, values[component.row] * outer[component.row]);
       values[component.row] = outer[component.row] * potential[component.parent];
       if (c < both_end) packed[c] = values[component.row];
     });

@@ -56,21 +56,23 @@ struct MixtureOverlap {
   template <class Team>
   TP_BODY void produce(Team& team, const Pass& pass, const Cell& cell) const {
     using Eight = Block<Team>;
-    team.each(cell.last - cell.fresh, [&](Index i) {
-      const Production production = pass.productions[cell.fresh + i];
-      for (Int block = 0; block < blocks_of(production.components); ++block) {
-        Eight sum;
+    using Part = typename Eight::Part;
+    team.each((cell.last - cell.fresh) * Eight::kParts, [&](Index i) {
+      const Production production = pass.productions[cell.fresh + i / Eight::kParts];
+      const Int size = blocks_of(production.components) * kBlock;
+      for (Int c = i % Eight::kParts * Eight::kStep; c < size; c += kBlock) {
+        Part sum{};
         for (Int e = 0; e < production.edges; ++e) {
           const Edge edge = pass.edges[production.first_edge + e];
-          sum += Eight::from(pass.slots + (edge.left + block) * kBlock) *
-                 pass.share(edge, production) *
-                 Eight::from(pass.slots + (edge.right + block) * kBlock);
+          sum += load<Part>(pass.slots + edge.left * kBlock + c) * pass.share(edge, production) *
+                 load<Part>(pass.slots + edge.right * kBlock + c);
         }
-        sum.put(pass.values + (production.block + block) * kBlock);
+        store(pass.values + production.block * kBlock + c, sum);
       }
     });
   }
 
+  // A child slot is one rule's, so no two productions of a cell share it.
   template <class Team>
   TP_BODY void produce_back(Team& team, const Pass& pass, const Cell& cell) const {
     using Eight = Block<Team>;
@@ -85,8 +87,9 @@ struct MixtureOverlap {
           const Eight outer =
               Eight::from(pass.values_outside + (production.block + block) * kBlock) * share;
           const Eight to_left = outer * Eight::from(pass.slots + right);
-          to_left.add_to(pass.slots_outside + left);
-          (outer * Eight::from(pass.slots + left)).add_to(pass.slots_outside + right);
+          if (edge.left) to_left.add_to(pass.slots_outside + left);
+          if (edge.right)
+            (outer * Eight::from(pass.slots + left)).add_to(pass.slots_outside + right);
           mass += to_left * Eight::from(pass.slots + left);
         }
         if (pass.edge_scores) pass.score(e, mass.total());
@@ -98,15 +101,21 @@ struct MixtureOverlap {
   TP_BODY void project(Team& team, const Pass& pass, const Cell& cell, Int terms,
                        float gain) const {
     if (cutoff > 0.0f) terms = drop_light_terms(team, pass, cell, terms);
-    const Int fours = cell.blocks / 4;
-    team.each(fours, [&](Index i) {
-      project_blocks<Team, 4>(pass, cell.first_block + 4 * i, terms, gain);
-    });
-    if (!team.leader()) return;
-    const Int rest = cell.first_block + 4 * fours;
-    if (cell.blocks % 4 == 3) project_blocks<Team, 3>(pass, rest, terms, gain);
-    if (cell.blocks % 4 == 2) project_blocks<Team, 2>(pass, rest, terms, gain);
-    if (cell.blocks % 4 == 1) project_blocks<Team, 1>(pass, rest, terms, gain);
+    if constexpr (Team::kGpu) {
+      each_column(team, pass, cell, [&](Int slot, Int column) {
+        float sum = 0.0f;
+        for (Int i = 0; i < terms; ++i) {
+          sum += table(pass.terms[i].row + column) * (pass.terms[i].weight * gain);
+        }
+        pass.slots[slot] = sum;
+      });
+    } else {
+      Int at = cell.first_block, left = cell.blocks;
+      for (; left >= 4; at += 4, left -= 4) project_blocks<Team, 4>(pass, at, terms, gain);
+      if (left == 3) project_blocks<Team, 3>(pass, at, terms, gain);
+      if (left == 2) project_blocks<Team, 2>(pass, at, terms, gain);
+      if (left == 1) project_blocks<Team, 1>(pass, at, terms, gain);
+    }
   }
 
   template <class Team>
@@ -123,7 +132,7 @@ struct MixtureOverlap {
       const Term term = pass.terms[i];
       const float* row = table.data + term.row;
       Eight sum;
-      if (pass.table_gradient) {
+      if (!Team::kGpu && pass.table_gradient) {
         float* gradient = pass.table_gradient + term.row;
         const float weight = term.weight * gain;
         for (Int block = 0; block < cell.blocks; ++block) {
@@ -139,9 +148,25 @@ struct MixtureOverlap {
       }
       pass.values_outside[term.value] += sum.total() * (term.factor * gain);
     });
+    if (!Team::kGpu || !pass.table_gradient) return;
+    // Chains that begin with one rule share its rows, so a lane owns a column.
+    each_column(team, pass, cell, [&](Int slot, Int column) {
+      for (Int i = 0; i < terms; ++i) {
+        accumulate<Team>(pass.table_gradient + pass.terms[i].row + column,
+                         pass.slots_outside[slot] * (pass.terms[i].weight * gain));
+      }
+    });
   }
 
  private:
+  // body(slot, its column of the panel). Neighbouring lanes read neighbouring floats.
+  template <class Team>
+  static TP_INLINE void each_column(Team& team, const Pass& pass, const Cell& cell, auto&& body) {
+    team.each(cell.blocks * kBlock, [&](Index i) {
+      body(cell.first_block * kBlock + i, pass.columns[cell.first_block + i / kBlock] + i % kBlock);
+    });
+  }
+
   TP_INLINE const Panel& panel_of(const Cell& cell, const Production& rule) const {
     return (rule.kind == kLexical ? lexical_panels : panels)[cell.symbol];
   }

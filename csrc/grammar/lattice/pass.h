@@ -165,7 +165,7 @@ struct LatticePass : LatticeKernel, PassOutputs {
       const Index in = leaving(pass, position - 1);
       const float* out = pass.backward + leaving(pass, position);
       const float gain = pass.gains[position - 1 - pass.start];
-      team.each(count(position - 1) * own, [&](Index edge) {
+      each_entering(team, position, gradient != nullptr, [&](Index edge) {
         const Index source = Int(edge) / Int(own), middle = edge - source * own;
         const Candidate here = at(position)[middle];
         for (Index k = 0; k < components; k += kRows) {
@@ -199,10 +199,24 @@ struct LatticePass : LatticeKernel, PassOutputs {
     }
     if (edge_scores) score_edges(team, pass, pass.start);
     if (!gradient) return;
-    team.each(count(pass.start + 1) * width, [&](Index i) {
-      accumulate<Team>(gradient + at(pass.start + 1)[i / width].tag * width + i % width,
-                       pass.backward[i]);
+    team.each(width, [&](Index c) {
+      for (Index i = 0; i < count(pass.start + 1); ++i) {
+        gradient[at(pass.start + 1)[i].tag * width + c] += pass.backward[i * width + c];
+      }
     });
+  }
+
+  // body(edge) for the edges into a position. Whatever of the table they meet there is their tag's
+  // alone, so with `by_tag` no two lanes add to one gradient.
+  template <class Team>
+  TP_INLINE void each_entering(Team& team, Index position, bool by_tag, auto&& body) const {
+    const Index own = count(position), edges = count(position - 1) * own;
+    if (!Team::kGpu || !by_tag) return team.each(edges, body);
+    for (Index middle = 0;; ++middle) {
+      while (middle < own && at(position)[middle].tag % team.lanes() != team.lane()) ++middle;
+      if (middle == own) return;
+      for (Index edge = middle; edge < edges; edge += own) body(edge);
+    }
   }
 
   template <class Team>

@@ -12,6 +12,7 @@ from treeproj_fast.grammar.weights.member import Potentials
 from treeproj_fast.grammar.words.vocabulary import Tokens
 
 NODES_PER_WORD = 6
+_GRADIENT_FLOATS = 1 << 28
 
 
 class Best(NamedTuple):
@@ -82,13 +83,15 @@ class Graphs[Found](Inference[Found]):
     def inside(self, potentials: Potentials, **outputs: Tensor) -> Tensor:
         table, (floats, fields) = potentials.table.detach(), self.workspace(potentials)
         log_inside = table.new_empty(self.count)
-        workspace = table.new_empty(self._shards(), floats + -floats % kernels.PADDING)
+        shards = len(outputs["table_gradient"]) if "weights" in outputs else self._shards()
+        workspace = table.new_empty(shards, floats + -floats % kernels.PADDING)
         outputs |= {"table": table, "workspace": workspace, "log_inside": log_inside}
         kernels.run(potentials.kernel, **self.tables, **potentials.arguments, **fields, **outputs)
         return log_inside
 
     def gradient(self, potentials: Potentials, weights: Tensor) -> tuple[Tensor, Tensor]:
-        copies = 1 if self.device.type == "cuda" else self._shards()
+        # A copy for each shard, summed afterwards, keeps the order of every sum fixed.
+        copies = min(self._shards(), max(_GRADIENT_FLOATS // len(potentials.table), 1))
         gradient = weights.new_zeros(copies, len(potentials.table))
         log_inside = self.inside(potentials, weights=weights, table_gradient=gradient)
         return log_inside, gradient[0] if copies == 1 else gradient.sum(0)

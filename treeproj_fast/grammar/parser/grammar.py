@@ -38,7 +38,7 @@ from treeproj_fast.trees import MAX_WORDS, Tree
 
 DEFAULT_PRUNING = Pruning()
 
-_BATCH_TOKENS = 2000
+_BATCH_TOKENS = {"cpu": 2000, "cuda": 16_000}
 _CPU_CHART_BYTES = 256 << 20
 _EXACT_LIMIT_FLOATS = 1 << 31
 _UNPRUNED_FOREST_WORDS = 40
@@ -370,7 +370,8 @@ class Grammar(Product):
     ) -> dict[int, Result]:
         """Each sentence's result. If memory runs out, the rest go on in smaller batches."""
         sizes = {at: len(own) for at, own in words.items()}
-        room, done = _BATCH_TOKENS if pruning and pruning.threshold else 0, dict[int, Result]()
+        room = _BATCH_TOKENS[self.device.type] if pruning and pruning.threshold else 0
+        done: dict[int, Result] = {}
         if plan := self._chart_plan(pruning):
             longest_first = sorted(sizes, key=sizes.__getitem__, reverse=True)
             sizes = {at: plan.floats_needed(sizes[at], charts) for at in longest_first}
