@@ -123,6 +123,21 @@ def test_the_modes_agree(report, workloads):
     report.printed_only.figure(work, f"{ours:.1f}", "fewer", ours < theirs, peer, f"{theirs:.1f}")
 
 
+@needs_data
+def test_the_modes_agree_with_no_span_model(report):
+    folder = trained_by_command(
+        "no-spans", "grammar", "ptb-sample/{}.mrg*", "--no-span-model"
+    ).folder
+    grammar, dev = Grammar.load(folder), treebank("ptb-sample")[1]
+    pruned = scored(grammar, dev, Pruning())[1].all.f1
+    for name, pruning, slack in (
+        ("`--exact`", None, 0.3),
+        ("`--k-best 200`", Pruning(k_best=200), 1),
+    ):
+        f1, least = scored(grammar, dev, pruning)[1].all.f1, pruned - slack
+        report.accuracy(f"No span model, {name}, dev F1", f1, least, least, "pruned", pruned)
+
+
 def test_exact_mode_on_random_rules(timed, report, workloads):
     grammar = Grammar.from_rules(random_rules()).to(workloads.device)
     rng, count = random.Random(workloads.seed), workloads.size(50, 5000)

@@ -22,14 +22,14 @@ pytestmark = needs_data
 
 EVERY = int(os.environ.get("CRAFT_EVERY", "5"))
 FIRST = Settings(members=1, dimensions=12, components=8, span_model=True)
-ALONE = replace(FIRST, span_model=False)
+ALONE = replace(FIRST, span_model=False, pcfg_weight=0)
 ROWS = {
     "`gm-lveg-s`, d = 12, K = 8": FIRST,
     "K auto": replace(ALONE, components="auto"),
     "K = 1": replace(ALONE, components=1),
     "`gm-lveg-d`, d = 6": replace(ALONE, model="gm-lveg-d", dimensions=6),
     "`gm-lveg-f`, d = 4": replace(ALONE, model="gm-lveg-f", dimensions=4),
-    "`lvg-d`, 5 subtypes": Settings("lvg-d", subtypes=5, span_model=False),
+    "`lvg-d`, 5 subtypes": Settings("lvg-d", subtypes=5, span_model=False, pcfg_weight=0),
     "`lvg-g`, 5 subtypes": Settings("lvg-g", subtypes=5, span_model=False),
     "`cvg`, d = 5 over 4 subtypes": Settings("cvg", dimensions=5, subtypes=4),
     "d = 3": replace(ALONE, dimensions=3),

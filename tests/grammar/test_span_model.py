@@ -7,6 +7,7 @@ from tests.grammar import toy
 from tests.grammar.oracle import close
 from tests.grammar.test_context import told_by_the_last_word
 from treeproj_fast.grammar import Grammar, Pruning, Settings, train_grammar, train_tagger
+from treeproj_fast.grammar.rules.treebank import binarise, rules_in
 from treeproj_fast.trees import evalb
 
 TRAIN, TEST = toy.treebank(60, clauses=2), toy.treebank(6, seed=1, clauses=2)
@@ -30,9 +31,26 @@ def test_it_learns_what_no_rule_can_see(span_model, tmp_path):
 
 
 def test_the_members_learn_the_same_without_it(grammar):
-    alone = train_grammar(TRAIN, None, Settings(span_model=False, **SMALL), device="cpu")
+    alone = train_grammar(
+        TRAIN, None, Settings(span_model=False, pcfg_weight=0, **SMALL), device="cpu"
+    )
     states = (each.members[0].state_dict() for each in (grammar, alone))
     torch.testing.assert_close(*states, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("model", ["gm-lveg-s", "lvg-d"])
+def test_without_it_the_pcfg_is_a_factor(model):
+    plain, leaning = (
+        train_grammar(
+            TRAIN[:12], None, Settings(model, span_model=False, subtypes=2, **own, **SMALL)
+        )
+        for own in ({"pcfg_weight": 0}, {})
+    )
+    number = plain.transcriber.number
+    weights = dict(zip((rule[:2] for rule in plain.rules.rules), plain.pcfg.weights.log()))
+    used = [(number(a), tuple(map(number, rest))) for a, *rest in rules_in(binarise(TRAIN[0]))]
+    gain = leaning.log_score(TRAIN[:1]) - plain.log_score(TRAIN[:1])
+    close(gain[0], sum(0.2 * (weights[rule] + 2.5) for rule in used), 1e-3)
 
 
 def test_charts_and_forests_give_the_same_loss_and_gradients(grammar, default_device, tmp_path):

@@ -37,6 +37,7 @@ _SETTINGS = {
     "threshold": "The posterior, under the plain PCFG or HMM, that a rival must have.",
     "seed": "The same seed and thread count give the same model.",
     "span_model": "A parser's small network over labelled spans. Default: on, where it can be.",
+    "pcfg_weight": "The power of the PCFG that a parser is multiplied by. 0.2 with no span model.",
     "encoder": "A Hugging Face encoder, by name or folder, that reads each word in context.",
     "freeze": "Keep the encoder as it is, and compute its states once.",
     "precision": "Of the encoder's products in training: bf16 where the device has it, or fp32.",

@@ -86,6 +86,7 @@ class Settings:
     freeze: bool = False
     precision: str = "bf16"
     span_model: bool | None = None
+    pcfg_weight: float | None = None
 
     def __post_init__(self) -> None:
         if self.components != "auto":
@@ -101,6 +102,7 @@ class Settings:
         _require("rate", self.rate, 1e-6, 100)
         _require("decay", self.decay, 0, 100)
         _require("threshold", self.threshold, 0, 0.5)
+        _require("pcfg_weight", self.pcfg_weight, 0, 1)
         _require("seed", self.seed, 0, 2**32 - 1)
         require_precision(self.precision)
         if self.freeze and not self.encoder:
@@ -132,6 +134,11 @@ class Settings:
             defaults["components"] = _DEFAULTS[task]["components"]
         if self.span_model and not defaults["span_model"]:
             raise ValueError("a span model is for a GM-LVeG or LVG parser that has no encoder")
+        can_lean = task == "grammar" and not (self.kind.generative or is_reranker)
+        if self.pcfg_weight and not can_lean:
+            raise ValueError("pcfg_weight is for a GM-LVeG or lvg-d parser")
+        # Nothing else would keep exact parsing from the trees that pruning hid in training.
+        defaults["pcfg_weight"] = 0.2 * (can_lean and self.span_model is False and not self.encoder)
         chosen = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         return replace(self, **{**chosen, **self.kind.fixed})
 
@@ -143,6 +150,7 @@ class Settings:
             members=self.members or members,
             components=self.components or 8,
             span_model=bool(self.span_model),
+            pcfg_weight=self.pcfg_weight or 0.0,
         )
 
 

@@ -126,7 +126,7 @@ class Checkpoint:
     def __init__(self, folder: Path, settings: Settings, data: Iterable[object]) -> None:
         # Later fields count only where they are used, so that version 1 still matches.
         later = [] if settings.encoder else ["encoder", "freeze", "precision"]
-        later += [] if settings.span_model else ["span_model"]
+        later += [name for name in ("span_model", "pcfg_weight") if not getattr(settings, name)]
         fields = {name: value for name, value in asdict(settings).items() if name not in later}
         self.path, self._fields, self._data = folder / "checkpoint.safetensors", fields, data
 

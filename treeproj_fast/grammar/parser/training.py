@@ -27,6 +27,7 @@ from treeproj_fast.trees import MAX_WORDS, Tree, evalb
 
 _CACHE_BYTES = 600 << 20
 _COUNTED_TOKENS = 4000
+_USUAL_SURPRISAL = 2.5  # of a rule, so that the PCFG's factor does not count against unary ones
 
 
 def train_grammar(
@@ -165,6 +166,9 @@ class _Treebank(TrainingSet):
             for member in self._sized:
                 member.adopt(sizing.packed(member.gaussians, rules))
             self.grammar.use(Pcfg(rules, self.grammar.pcfg.weights))
+        if power := self.grammar.settings.pcfg_weight:
+            for each in self.grammar.members:
+                each.scale_rules(power * (self.grammar.pcfg.weights.log() + _USUAL_SURPRISAL))
 
     def dev_score(self) -> float | None:
         if not self.dev:

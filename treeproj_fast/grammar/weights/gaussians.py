@@ -147,6 +147,10 @@ class MixtureGrammar(Member):
         self.gaussians, self.lexicon = gaussians, lexicon
         self.layout = Layout(gaussians.rules.rule_table, components, mixtures=True)
 
+    def scale_rules(self, log_factors: Tensor) -> None:
+        prior = self.gaussians.prior
+        prior += log_factors[self.gaussians.rules.row_rules].to(prior.device)
+
     def adopt(self, gaussians: GaussianRules) -> None:
         self.gaussians = gaussians
         self.layout = self.layout._replace(rule_table=gaussians.rules.rule_table)

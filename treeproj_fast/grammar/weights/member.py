@@ -67,6 +67,10 @@ class Member(nn.Module, ABC):
     def potentials(self, tokens: Tokens, places: Tensor, tags: Tensor) -> Potentials:
         """The rules' weights, and those of each token ``places[i]`` under ``tags[i]``."""
 
+    def scale_rules(self, log_factors: Tensor) -> None:
+        """For a member of a parser: multiply each rule's weights."""
+        raise NotImplementedError
+
 
 def once_per_change[Owner: nn.Module, Tables](
     build: Callable[[Owner], Tables],

@@ -79,6 +79,10 @@ class SubtypeGrammar(Member):
         offsets = peaks_by_token(lexical, places := places.to(rules.device), tokens)
         return Potentials.of_subtypes(rules, (lexical - offsets[places, None]).exp(), offsets)
 
+    def scale_rules(self, log_factors: Tensor) -> None:
+        own = self.weights
+        own.log_weight.detach().add_(log_factors.to(own.prior.device)[own.row_rules, None])
+
 
 class SubtypeChain(Member):
     rates: ClassVar[Rates] = {"log_weight": (0.05, 0.5)}
