@@ -54,8 +54,8 @@ def parsed(grammar, trees):
 def test_parser(name, report):
     (folder, spent, gigabytes), (corpus, *_, least, recorded) = parser(name), PARSERS[name]
     grammar, (_, dev, test) = Grammar.load(folder), treebank(corpus)
+    test = [tree for tree in test if corpus != "craft" or len(tree) <= 40]
     scores, seconds = parsed(grammar, test)
-    f1 = scores.short.f1 if corpus == "craft" else scores.all.f1
     left = evalb(dev[:300], best_in_forest(grammar, dev[:300], Pruning()), keep_all=True).all.f1
     table = report.printed_only
     table.figure(f"{name}: dev F1", f"{max(epoch['dev_score'] for epoch in grammar.history):.2f}")
@@ -65,7 +65,7 @@ def test_parser(name, report):
     one = cpu_seconds(lambda: grammar.parse([test[0].words]), 3)[0]
     table.rate(f"{name}: calls of one sentence a CPU-second", 1 / one)
     table.accuracy(f"{name}: best dev F1 in the pruned forest", left, 99, 99)
-    table.accuracy(f"{name}: test F1", f1, recorded, least)
+    table.accuracy(f"{name}: test F1", scores.all.f1, recorded, least)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("supar"), reason="needs supar")

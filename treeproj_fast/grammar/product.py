@@ -48,7 +48,7 @@ class Product(nn.Module, ABC):
         """The tokens, and what an encoder or a span model makes of them."""
         if self.span_model:
             return tokens._replace(spans=self.span_model(tokens))
-        return self.context(tokens, self.context.encoder(words)) if self.context else tokens
+        return self.context(tokens, words) if self.context else tokens
 
     def losses[Found](self, inference: Inference[Found]) -> Iterator[Tensor]:
         return map(inference.loss, self.potentials(inference))

@@ -22,7 +22,7 @@ from treeproj_fast.grammar.settings import Settings
 from treeproj_fast.grammar.weights import sizing
 from treeproj_fast.grammar.words.context import StateCache, tag_loss
 from treeproj_fast.grammar.words.spans import span_loss, span_numbers
-from treeproj_fast.grammar.words.vocabulary import Corpus, Tokens, Vocabulary, words_of
+from treeproj_fast.grammar.words.vocabulary import Corpus, Tokens, Vocabulary, Words, words_of
 from treeproj_fast.trees import MAX_WORDS, Tree, evalb
 
 _CACHE_BYTES = 600 << 20
@@ -84,9 +84,9 @@ def train_grammar(
         for own in grammar.stages()
     ]
     if grammar.context:
-        states = StateCache(grammar.context, sentences, settings.freeze)
-        stages = [(grammar, _TreebankInContext(grammar, *prepared, dev, states))]
-    fit(stages, data, out, overwrite, report)
+        stages = [(grammar, _TreebankInContext(grammar, *prepared, dev, sentences))]
+    with StateCache(grammar.context, sentences):
+        fit(stages, data, out, overwrite, report)
     return grammar
 
 
@@ -223,10 +223,10 @@ class _TreebankInContext(_Treebank):
         corpus: Corpus,
         gold: list[np.ndarray],
         dev: Sequence[Tree] | None,
-        states: StateCache,
+        sentences: Sequence[Words],
     ) -> None:
         super().__init__(grammar, corpus, gold, dev)
-        self._states = states
+        self._sentences = sentences
 
     def losses(self, indices: Sequence[int]) -> Iterator[Tensor]:
         grammar, (tokens, gold) = self.grammar, self._batch(indices)
@@ -235,8 +235,7 @@ class _TreebankInContext(_Treebank):
         yield torch.stack(list(losses)).mean() + self._local_loss(tokens, gold)
 
     def _tokens(self, tokens: Tokens, indices: Sequence[int]) -> Tokens:
-        assert self.grammar.context
-        return self.grammar.context(tokens, self._states(indices))
+        return self.grammar.in_context(tokens, [self._sentences[at] for at in indices])
 
     def _local_loss(self, tokens: Tokens, gold: Sequence[np.ndarray]) -> Tensor:
         """It teaches the spans that pruning hides from the forest."""

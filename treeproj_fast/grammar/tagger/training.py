@@ -51,7 +51,8 @@ def train_tagger(
     if report:
         report(f"{len(words)} sentences, {len(tags)} tags, {len(vocabulary.words)} different words")
     text = _TaggedText(tagger, words, tagging, dev)
-    fit([(tagger, text)], [column, *sentences, "dev", *(dev or ())], out, overwrite, report)
+    with StateCache(tagger.context, words):
+        fit([(tagger, text)], [column, *sentences, "dev", *(dev or ())], out, overwrite, report)
     return tagger
 
 
@@ -77,15 +78,15 @@ class _TaggedText(TrainingSet):
         self.tagger, self.tagging, self.dev = tagger, tagging, dev
         self.corpus = tagger.vocabulary.corpus(words, tagging)
         self.lengths = self.corpus.lengths
-        self._states = tagger.context and StateCache(tagger.context, words, tagger.settings.freeze)
+        self._words = words
 
     def losses(self, indices: Sequence[int]) -> Iterator[Tensor]:
         tagger, tokens = self.tagger, self.corpus.batch(indices)
         gold = torch.tensor([tag for at in indices for tag in self.tagging[at]])
         threshold = None if tagger.settings.kind.generative else tagger.settings.threshold
-        if not (tagger.context and self._states):
+        if not tagger.context:
             return tagger.lattice_losses(tokens, gold, threshold)
-        tokens = tagger.context(tokens, self._states(indices))
+        tokens = tagger.context(tokens, [self._words[at] for at in indices])
         assert tokens.reading is not None
         losses = torch.stack(list(tagger.lattice_losses(tokens, gold, threshold)))
         return iter([losses.mean() + tag_loss(tokens.reading, gold)])

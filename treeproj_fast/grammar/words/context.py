@@ -2,6 +2,7 @@
 
 __lazy_modules__ = ["treeproj_fast.models.word_states"]
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ _CACHED_SPANS, _MOST_SPANS = 1024, 1 << 18
 _RARITY = -6.0  # the log odds that a span has some given symbol, before training
 # Pruning scales the scores, since they are surer than they are right. Training is quicker with
 # fewer rivals, and always has the gold tree.
-_TRUST, _TRUST_IN_TRAINING = 0.25, 0.3
+_TRUST, _TRUST_IN_TRAINING = 0.18, 0.25
 
 
 class Context(nn.Module):
@@ -38,7 +39,8 @@ class Context(nn.Module):
     ) -> None:
         """A tagger has no ``symbols``."""
         super().__init__()
-        self.encoder, self._frozen = encoder, settings.freeze
+        self.encoder, self.frozen = encoder, settings.freeze
+        self.cache: StateCache | None = None
         if settings.freeze:
             encoder.requires_grad_(False)
         self.register_buffer("log_shares", vocabulary.tag_shares.log(), persistent=False)
@@ -51,11 +53,12 @@ class Context(nn.Module):
 
     def train(self, mode: bool = True) -> "Context":
         super().train(mode)
-        self.encoder.train(mode and not self._frozen)
+        self.encoder.train(mode and not self.frozen)
         return self
 
-    def forward(self, tokens: Tokens, states: Tensor) -> Tokens:
-        """``tokens`` with their reading, from the ``states`` that ``encoder`` gave."""
+    def forward(self, tokens: Tokens, sentences: Sequence[Words]) -> Tokens:
+        """``tokens`` with their reading."""
+        states = self.cache(self.encoder, sentences) if self.cache else self.encoder(sentences)
         vectors = states = self.dropout(states)
         for depth, layer in enumerate(self.reader):
             vectors = layer(self.dropout(vectors) if depth else vectors, np.array(tokens.lengths))
@@ -128,17 +131,25 @@ def tag_loss(reading: Reading, tags: Tensor) -> Tensor:
 
 
 class StateCache:
-    """A frozen encoder's states for the training sentences, computed once and kept in float16."""
+    """While it is entered, a frozen encoder reads each sentence once, into float16."""
 
-    def __init__(self, context: Context, sentences: Sequence[Words], frozen: bool) -> None:
-        self._encoder, self._sentences, self._frozen = context.encoder, sentences, frozen
-        self._kept: list[Tensor] = []
+    def __init__(self, context: Context | None, sentences: Sequence[Words]) -> None:
+        """``sentences`` will be asked for a few at a time, and are read in large batches."""
+        self._context, self._expected = context, list(sentences)
+        self._kept: dict[tuple[str, ...], Tensor] = {}
 
-    def __call__(self, indices: Sequence[int]) -> Tensor:
-        if not self._frozen:
-            return self._encoder([self._sentences[at] for at in indices])
-        while len(self._kept) < len(self._sentences):
-            some = self._sentences[len(self._kept) :][:1024]
-            self._kept += self._encoder(some).half().cpu().split(list(map(len, some)))
-        device = next(self._encoder.parameters()).device
-        return torch.cat([self._kept[at] for at in indices]).to(device).float()
+    def __enter__(self) -> None:
+        if self._context and self._context.frozen:
+            self._context.cache = self
+
+    def __exit__(self, *_: object) -> None:
+        if self._context:
+            self._context.cache = None
+
+    def __call__(self, encoder: "WordStates", sentences: Sequence[Words]) -> Tensor:
+        wanted = dict.fromkeys(map(tuple, [*self._expected, *sentences]))
+        self._expected = []
+        for some in itertools.batched([each for each in wanted if each not in self._kept], 1024):
+            self._kept |= zip(some, encoder(some).half().cpu().split(list(map(len, some))))
+        device = next(encoder.parameters()).device
+        return torch.cat([self._kept[tuple(words)] for words in sentences]).to(device).float()
