@@ -77,10 +77,10 @@ def parse(
     folder: training.ModelFolder,
     file: shared.InputFile,
     threshold: Annotated[
-        float, typer.Option(help="Keep the anchored rules with this PCFG posterior.")
+        float, typer.Option(help="Keep the anchored rules with this coarse posterior.")
     ] = Pruning.threshold,
     k_best: Annotated[
-        int | None, typer.Option(help="Keep only the rules of the PCFG's best parses.")
+        int | None, typer.Option(help="Keep only the constituents of this many best parses.")
     ] = None,
     component_cutoff: Annotated[
         float, typer.Option(help="Drop Gaussians lighter than this share of the heaviest.")

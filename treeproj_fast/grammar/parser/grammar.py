@@ -1,4 +1,4 @@
-"""``Grammar``: words, then the PCFG's candidates, the members' weights, posteriors and a tree."""
+"""``Grammar``: words, then the coarse candidates, the members' weights, posteriors and a tree."""
 
 import pkgutil
 import warnings
