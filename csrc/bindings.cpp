@@ -4,6 +4,10 @@
 #include <utility>
 #include <vector>
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 #include "kernels.h"
 #include "runtime/arguments.h"
 #include "runtime/gpu_team.h"
@@ -93,6 +97,12 @@ py::dict describe_launch(const py::dict& given) {
                   "threads"_a = geometry.threads, "shared_bytes"_a = geometry.shared_bytes);
 }
 
+void trim_heap() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
+}
+
 void define(py::module_& module) {
   py::dict kernels, geometries;
   Kernels::each([&]<class K>(int index) {
@@ -112,6 +122,7 @@ void define(py::module_& module) {
 #ifdef TP_WITH_CUDA
   module.def("cuda_obstacle", cuda::obstacle, "Why our kernels cannot run on a GPU, if so.");
 #endif
+  module.def("trim_heap", trim_heap);
   module.attr("openmp") = bool{TP_OPENMP};
 }
 

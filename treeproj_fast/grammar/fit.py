@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from treeproj_fast import kernels
 from treeproj_fast.grammar import storage
 from treeproj_fast.grammar.product import Product
 from treeproj_fast.grammar.settings import Settings
@@ -23,6 +24,7 @@ from treeproj_fast.resuming import optimiser_state, repeatable, restore_optimise
 EM_STEPS_AN_EPOCH = 10
 _EM_BATCH = 2048
 _WARM_UP = 30
+_TRIM_EVERY = 2  # steps of fine-tuning
 _POOLED_BATCHES = 8  # sorted by length together, for a network that pads them
 # Where the gold analysis has no rival, loss and gradient are rounding error. Adam would scale that
 # up to whole steps, all in one direction, until the weights overflow.
@@ -172,6 +174,7 @@ class _Adam:
         self.lesson, self.lengths, rates = lesson, lengths, lesson.rates
         assert settings.epochs and settings.batch
         self.batch, self.passes, self.skipped = settings.batch, 1, 0
+        self._trims = bool(settings.encoder) and not settings.freeze
         self.epoch_steps = math.ceil(len(lengths) / self.batch)
         self.steps = settings.epochs * self.epoch_steps
         groups: dict[str, list[nn.Parameter]] = {}
@@ -212,6 +215,8 @@ class _Adam:
             self.optimiser.step()
             self.optimiser.zero_grad()
             advance(len(indices))
+            if self._trims and step % _TRIM_EVERY == 0:
+                kernels.trim_heap()
         if 2 * count < len(self.lengths) * len(self.lesson.modules):
             raise ValueError("training diverged; try a lower rate or more decay")
         return total / count

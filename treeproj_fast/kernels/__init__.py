@@ -106,5 +106,10 @@ def working_bytes(device: torch.device, on_cpu: int) -> int:
     return min((torch.cuda.mem_get_info(device)[0] + cached) // 2, 16 << 30)
 
 
+def trim_heap() -> None:
+    """Give back the holes that large tensors of ever new sizes leave in the host's heap."""
+    _native.trim_heap()
+
+
 def _current_stream(device: int) -> int:
     return torch.cuda.current_stream(device).cuda_stream
