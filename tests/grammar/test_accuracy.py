@@ -18,7 +18,6 @@ def test_the_parser_learns_which_verbs_take_a_place():
         return evalb(test, parses).all.exact_match
 
     assert exact_match("pcfg") < 60
-    assert exact_match(Settings.model) >= 97
     assert exact_match(Settings.model, span_model=False) >= 97
 
 

@@ -16,7 +16,7 @@ from treeproj_fast.grammar import Settings, train_grammar, train_tagger
 
 @pytest.fixture(scope="module")
 def calls():
-    found, run, trees = {}, kernels.run, toy.treebank(4)
+    found, run, trees = {}, kernels.run, toy.treebank(8)
 
     def record(name, **arguments):
         copies = {k: v.clone() if torch.is_tensor(v) else v for k, v in arguments.items()}
@@ -25,8 +25,8 @@ def calls():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kernels, "run", record)
-        for model in ("lvg-d", "gm-lveg-d"):
-            settings = Settings(model, members=1, epochs=1, subtypes=2, dimensions=2)
+        for model in ("lvg-d", "gm-lveg-d", "gm-lveg-f"):
+            settings = Settings(model, members=1, epochs=1, subtypes=2, dimensions=2, embedding=2)
             train_tagger(toy.tagged(trees), toy.tagged(trees), settings, device="cpu")
             grammar = train_grammar(trees, trees, settings, device="cpu")
         grammar.parse([trees[0].words], pruning=None)
@@ -54,7 +54,7 @@ def spoiled(value, rng):
 
 def test_a_damaged_argument_is_refused_or_harmless(calls):
     rng = random.Random(0)
-    assert len({name for name, _ in calls}) == 15
+    assert len({name for name, _ in calls}) == 16
     for (name, _), arguments in calls.items():
         returned = 0
         for key in [*arguments] * 8:

@@ -13,7 +13,7 @@ from treeproj_fast.resuming import repeatable
 
 TRAIN, TEST = toy.treebank(60), toy.treebank(10, seed=1)
 WORDS = [tree.words for tree in TEST]
-SMALL = {"members": 1, "epochs": 1, "batch": 30, "subtypes": 2, "dimensions": 2}
+SMALL = {"members": 1, "epochs": 1, "batch": 30, "subtypes": 2, "dimensions": 2, "embedding": 4}
 
 
 def test_a_new_member_trains_and_parses_with_no_other_change(monkeypatch, tmp_path):
@@ -79,7 +79,7 @@ def test_an_edit_through_data_shows_in_the_next_call(task, model):
 
 @pytest.mark.parametrize("model", ["gm-lveg-s", "lvg-d"])
 def test_device_bodies_give_the_same_gradients_to_the_last_bit(gpu, model):
-    settings, trees = Settings(model, span_model=False, embedding=2, **SMALL), TRAIN[:3]
+    settings, trees = Settings(model, span_model=False, **SMALL), TRAIN[:3]
     with oracle.on_cpu():
         grammar = train_grammar(trees, None, settings, device="cpu").to(gpu)
         tagger = train_tagger(toy.tagged(trees), None, settings, device="cpu").to(gpu)

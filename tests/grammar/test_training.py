@@ -53,7 +53,7 @@ def test_words_that_have_one_tag_do_not_drive_the_weights_away():
 def test_em_never_lowers_the_likelihood(train, monkeypatch):
     monkeypatch.setattr(loop, "EM_STEPS_AN_EPOCH", 1)
     data = TRAIN if train is train_grammar else toy.tagged(TRAIN)
-    model = train(data, None, Settings("lvg-g", subtypes=3, epochs=25, decay=0.0))
+    model = train(data, None, Settings("lvg-g", subtypes=3, epochs=25, decay=0.0, span_model=False))
     # The random start is not a distribution, so its score is no likelihood.
     losses = [epoch["loss"] for epoch in model.history[1:]]
     assert all(later <= earlier + 1e-4 for earlier, later in pairwise(losses))
