@@ -20,7 +20,7 @@ class Bordered {
   }
 
   // Returns log det A. `solution` and `inverse` need `invert`, which is three times the work.
-  TP_INLINE V sweep(bool invert) {
+  TP_APART V sweep(bool invert) {
     V log_determinant{}, product = splat<V>(1.0f), column[kMaxFullDimensions + 1];
     for (Int k = 0; k < size; ++k) {
       const V reciprocal = 1.0f / at(k, k);

@@ -10,9 +10,11 @@
 #ifdef __CUDACC__
 #define TP_INLINE __host__ __device__ __forceinline__
 #define TP_BODY __device__
+#define TP_APART __host__ __device__ __noinline__  // where inlining would spill registers
 #else
 #define TP_INLINE inline __attribute__((always_inline))
 #define TP_BODY
+#define TP_APART TP_INLINE
 #endif
 
 namespace treeproj {

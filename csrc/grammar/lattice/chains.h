@@ -18,6 +18,7 @@ namespace treeproj::grammar {
 template <bool Full>
 struct MixtureChain : ChainTable {
   static constexpr const char* kName = Full ? "full_mixture_lattice" : "mixture_lattice";
+  static constexpr int kRows = Full ? 1 : ChainTable::kRows;  // more would spill a GPU's registers
 
   Int dimensions, lexical_components;
   bool spherical;  // every dimension has the same p
@@ -103,27 +104,30 @@ struct MixtureChain : ChainTable {
 
   // share(field, its gradient): each is a moment of the product of the three Gaussians.
   template <class V>
+    requires Full
   TP_INLINE void share_moments(const Places& at, V outer, auto&& share) const {
-    if constexpr (Full) {
-      Bordered<V> own = system<V>(at, 0);
-      const V posterior = outer * integral(at, 0, own, true);
-      share(0, posterior);
-      own.each_moment([&](Int i, V square, V variance) {
-        share(1 + i, -0.5f * posterior * (square + variance));
-      });
-      for (Int i = 0; i < dimensions; ++i) {
-        share(1 + triangle(dimensions) + i, posterior * own.solution(i));
-      }
-    } else {
-      V value[1];
-      integrals(at, {0}, value);
-      const V posterior = outer * value[0];
-      share(0, posterior);
-      for (Index i = 1; i < size(); i += 2) {
-        const V variance = 1.0f / summed<V>(at, i + 1), mean = summed<V>(at, i) * variance;
-        share(i, posterior * mean);
-        share(i + 1, -0.5f * posterior * (mean * mean + variance));
-      }
+    Bordered<V> own = system<V>(at, 0);
+    const V posterior = outer * integral(at, 0, own, true);
+    share(0, posterior);
+    own.each_moment([&](Int i, V square, V variance) {
+      share(1 + i, -0.5f * posterior * (square + variance));
+    });
+    for (Int i = 0; i < dimensions; ++i) {
+      share(1 + triangle(dimensions) + i, posterior * own.solution(i));
+    }
+  }
+
+  template <class V>
+    requires(!Full)
+  TP_INLINE void share_moments(const Places& at, V outer, auto&& share) const {
+    V value[1];
+    integrals(at, {0}, value);
+    const V posterior = outer * value[0];
+    share(0, posterior);
+    for (Index i = 1; i < size(); i += 2) {
+      const V variance = 1.0f / summed<V>(at, i + 1), mean = summed<V>(at, i) * variance;
+      share(i, posterior * mean);
+      share(i + 1, -0.5f * posterior * (mean * mean + variance));
     }
   }
 

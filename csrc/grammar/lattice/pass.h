@@ -10,9 +10,6 @@
 
 namespace treeproj::grammar {
 
-// Rows of a matrix that are computed together, so that their long chains of arithmetic overlap.
-inline constexpr int kRows = 4;
-
 // A tag at a token, between two others.
 struct Triple {
   Int before, tag, after, emission;
@@ -20,6 +17,9 @@ struct Triple {
 
 // `table` starts with [tags, width] weights for the edges that leave a sentence's first boundary.
 struct ChainTable {
+  // Rows of a matrix that are computed together, so that their long chains of arithmetic overlap.
+  static constexpr int kRows = 4;
+
   View<const float, 1> table;
   Int tags, components;  // tags counts the boundary
   TP_FIELDS(table, tags, components)
@@ -36,6 +36,7 @@ struct ChainTable {
 template <class Overlap>
 struct LatticePass : LatticeKernel, PassOutputs {
   static constexpr const char* kName = Overlap::kName;
+  static constexpr int kRows = Overlap::kRows;
 
   Overlap overlap;
   bool keep_matrices;  // in the workspace, for the backward pass
@@ -211,11 +212,12 @@ struct LatticePass : LatticeKernel, PassOutputs {
   template <class Team>
   TP_INLINE void each_entering(Team& team, Index position, bool by_tag, auto&& body) const {
     const Index own = count(position), edges = count(position - 1) * own;
-    if (!Team::kGpu || !by_tag) return team.each(edges, body);
-    for (Index middle = 0;; ++middle) {
-      while (middle < own && at(position)[middle].tag % team.lanes() != team.lane()) ++middle;
-      if (middle == own) return;
-      for (Index edge = middle; edge < edges; edge += own) body(edge);
+    if constexpr (!Team::kGpu) return team.each(edges, body);
+    const auto owner = [&](Index edge) { return by_tag ? at(position)[edge % own].tag : edge; };
+    for (Index edge = 0;; ++edge) {
+      while (edge < edges && owner(edge) % team.lanes() != team.lane()) ++edge;
+      if (edge == edges) return;
+      body(edge);
     }
   }
 
