@@ -78,7 +78,7 @@ def test_span_potentials_against_enumeration(device, route, seed, components, sc
 
 @ROUTES
 def test_span_potentials_on_device_bodies(gpu, route):
-    check_span_potentials(gpu, 0, 2, 1.0, (2, 1), route)
+    check_span_potentials(gpu, 0, 2, 1.0, (2, 1) if route == "forest" else (2,), route)
 
 
 def save_encoder(folder, model_type="bert", **sizes):

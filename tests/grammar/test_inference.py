@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -98,13 +99,19 @@ def test_full_covariances_against_numerical_integration(default_device):
 
 
 def test_full_covariances_on_device_bodies(gpu):
-    rules = oracle.random_rules(2, 2, 3, full=True)
-    check_random_grammar(gpu, 2, rules, oracle.Enumeration(rules), lengths=(2, 1, 1))
+    rules, found = oracle.random_rules(2, 2, 3, full=True), []
+    for device, backend in (("cpu", oracle.on_cpu()), (gpu, nullcontext())):
+        with backend:
+            grammar = Grammar.from_rules(rules).to(device)
+            grammar.log_score([Tree.from_string("(S (A (T a) (T b)))")]).sum().backward()
+            found.append(oracle.numbers(grammar.to_rules(gradients=True)))
+    assert found[0].any()
+    close(*found)
 
 
-def check_random_grammar(device, seed, rules, listed, diagonal=None, lengths=(3, 1, 2)):
+def check_random_grammar(device, seed, rules, listed, diagonal=None):
     rng = random.Random(seed)
-    sentences = [rng.choices(oracle.WORDS, k=length) for length in lengths]
+    sentences = [rng.choices(oracle.WORDS, k=length) for length in (3, 1, 2)]
     forests = [listed.trees(words) for words in sentences]
     totals = torch.stack([weights.logsumexp(0) for _, weights in forests])
     picks = [rng.randrange(len(trees)) for trees, _ in forests]

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.grammar import oracle, toy
+from tests.grammar import toy
 from treeproj_fast import kernels
 from treeproj_fast.grammar import Grammar, Pruning, Settings, train_grammar, train_tagger
 from treeproj_fast.grammar.settings import MODELS, Model
@@ -78,14 +78,13 @@ def test_an_edit_through_data_shows_in_the_next_call(task, model):
 
 
 @pytest.mark.parametrize("model", ["gm-lveg-s", "lvg-d"])
-def test_device_bodies_give_the_same_gradients_to_the_last_bit(gpu, model):
-    settings, trees = Settings(model, span_model=False, **SMALL), TRAIN[:3]
-    with oracle.on_cpu():
-        grammar = train_grammar(trees, None, settings, device="cpu").to(gpu)
-        tagger = train_tagger(toy.tagged(trees), None, settings, device="cpu").to(gpu)
+def test_gradients_are_the_same_to_the_last_bit(default_device, model):
+    settings, trees = Settings(model, **SMALL), TRAIN[:8]
+    grammar = train_grammar(trees, None, settings, device=default_device)
+    tagger = train_tagger(toy.tagged(trees), None, settings, device=default_device)
 
     def gradients():
-        with repeatable(gpu):
+        with repeatable(default_device):
             loss = grammar.loss(trees, Pruning()) + tagger.loss(
                 ["she knew"] * 3, [["NN", "DT"]] * 3, 0.01
             )
