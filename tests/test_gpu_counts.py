@@ -2,18 +2,19 @@
 
 import functools
 import itertools
-import sys
 
 import pytest
 
 import treeproj_fast as tp
 from tests.grammar import toy
+from tests.simulated_gpu import EVENTS
 from treeproj_fast.grammar import Settings, train_grammar, train_tagger
 from treeproj_fast.projection.engine import Engine
 from treeproj_fast.projection.search import Search
 
-simulated = sys.modules.get("tests.simulated_gpu")
-pytestmark = pytest.mark.skipif(not simulated, reason="needs -p tests.simulated_gpu")
+pytestmark = pytest.mark.skipif(
+    "not config.pluginmanager.has_plugin('tests.simulated_gpu')", reason="needs that plugin"
+)
 
 TREES = toy.treebank(12, clauses=2)
 QUICK = Settings(epochs=1, batch=12, dimensions=2, embedding=4)
@@ -21,9 +22,9 @@ QUICK = Settings(epochs=1, batch=12, dimensions=2, embedding=4)
 
 def counted(call, *arguments):
     call(*arguments)  # the first use checks the device, and builds tables
-    simulated.EVENTS.clear()
+    EVENTS.clear()
     call(*arguments)
-    return simulated.EVENTS["launches"], simulated.EVENTS["waits"]
+    return EVENTS["launches"], EVENTS["waits"]
 
 
 def sentences(count, length):
@@ -62,7 +63,7 @@ def test_cuda_counts_of_a_wave_of_spans(monkeypatch):
     wants, totals = Search._wants, []
 
     def counting(*arguments):
-        totals.append(simulated.EVENTS.copy())
+        totals.append(EVENTS.copy())
         return wants(*arguments)
 
     monkeypatch.setattr(Search, "_wants", counting)
