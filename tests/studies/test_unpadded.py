@@ -16,7 +16,7 @@ from treeproj_fast.studies.transformer import MaskedModel, Seq2Seq, cross_entrop
 @pytest.mark.parametrize("longest_target", [7, 9], ids=["same shape", "other shape"])
 @pytest.mark.parametrize("masked", [False, True])
 def test_loss_and_gradients(monkeypatch, route, longest_target, masked):
-    monkeypatch.setattr(unpadded, "_LEAST_WEIGHTS", 0)
+    monkeypatch.setattr(unpadded, "LEAST_WEIGHTS", 0)
     monkeypatch.setattr(matmul, "route", lambda device: route)
     torch.manual_seed(0)
     sizes = {"depth": 2, "width": 16, "heads": 2, "hidden": 32, "dropout": 0.1}

@@ -16,7 +16,7 @@ from treeproj_fast.resuming import seed_from, seeded
 from treeproj_fast.studies.optimising import PADDING, Optimiser, learning_rate
 from treeproj_fast.studies.presets import Recipe
 from treeproj_fast.studies.transformer import Learner, Pair, cross_entropy, padded_pairs
-from treeproj_fast.studies.unpadded import Unpadded
+from treeproj_fast.studies.unpadded import LEAST_WEIGHTS, Unpadded
 
 Shape = tuple[int, int]
 """The padded widths of a batch's sources and targets."""
@@ -53,7 +53,8 @@ class Steps:
 
     def _loss(self, *sides: Tensor) -> Tensor:
         real = (side != PADDING for side in sides)
-        with Unpadded(*real) if self.device.type == "cpu" else nullcontext():
+        pays = self.device.type == "cpu" and self.recipe.width * self.recipe.hidden >= LEAST_WEIGHTS
+        with Unpadded(*real) if pays else nullcontext():
             return cross_entropy(*self.model.predict(*sides))
 
     def _tree_loss(self, batch: list[int]) -> Tensor:

@@ -12,7 +12,7 @@ from treeproj_fast.kernels import matmul
 from treeproj_fast.models.linear_gradients import DifferentiableProducts
 
 # With smaller weights, or less padding, moving the rows costs more than it saves.
-_LEAST_WEIGHTS, _MOST_REAL = 1 << 16, 0.9
+LEAST_WEIGHTS, _MOST_REAL = 1 << 16, 0.9
 
 
 class Unpadded(TorchFunctionMode):
@@ -36,7 +36,7 @@ class Unpadded(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func is not F.linear or kwargs or args[1].numel() < _LEAST_WEIGHTS:
+        if func is not F.linear or kwargs or args[1].numel() < LEAST_WEIGHTS:
             return func(*args, **kwargs or {})
         x, *weights = args
         rows, real = x.flatten(0, -2), self._rows.get(x.shape[:-1])
