@@ -28,7 +28,7 @@ PARSERS = {
     "tuned": ("ptb-sample", "bert", [], 93.0, 94.68),
     "frozen": ("ptb-sample", "bert", ["--freeze"], 91.5, 93.64),
     "small": ("ptb-sample", "minilm", [], 90.0, 91.01),
-    "craft": ("craft", "bert", ["--freeze"], 90.0, 89.13),
+    "craft": ("craft", "bert", ["--freeze"], 90.0, 91.05),
 }
 
 
