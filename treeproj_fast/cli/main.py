@@ -77,7 +77,7 @@ def program() -> None:
     """``main``, as a process of its own."""
     status = 1
     # It runs last, after the threads and the other handlers. Taking torch's objects apart one by
-    # one, which would follow, takes as long as parsing a hundred sentences.
+    # one, which would follow, is wasted on a process that is ending.
     atexit.register(lambda: _leave(status))
     try:
         main()

@@ -22,15 +22,11 @@ def prune(
     pcfg: Pcfg, tokens: Tokens, pruning: Pruning | None, guides: Guides = None
 ) -> list[np.ndarray]:
     """Each sentence's anchor keys. They may hold no whole tree."""
-    threshold, scores, potentials = (
-        pruning.threshold if pruning else 0.0,
-        tokens.candidate_scores,
-        None,
-    )
+    threshold, limit = (pruning.threshold, pruning.anchors_a_word) if pruning else (0.0, None)
+    scores, potentials = tokens.candidate_scores, None
     if spans := tokens.spans:
         potentials = (spans.trust * spans.odds.detach()).clamp_(_LEAST, _MOST).cpu()
         scores = spans.trust * scores if tokens.reading else scores
-    limit = pruning.anchors_a_word if pruning else None
     return pcfg.prune(scores, tokens.lengths, threshold, guides, limit, potentials)[0]
 
 

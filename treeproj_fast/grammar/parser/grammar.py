@@ -447,6 +447,6 @@ class Grammar(Product):
 
 
 def _merged(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """The union of two ascending arrays. ``np.union1d`` hashes, which is ten times slower."""
+    """The union of two ascending arrays. ``np.union1d`` would hash them, and ignore their order."""
     keys = np.sort(np.concatenate([first, second]), kind="stable")
     return keys[np.diff(keys, prepend=-1) > 0]
