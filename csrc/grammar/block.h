@@ -6,10 +6,6 @@
 #include "runtime/kernel.h"
 #include "runtime/math.h"
 
-#if defined(__SSE2__) && !defined(__CUDACC__)
-#include <xmmintrin.h>
-#endif
-
 namespace treeproj::grammar {
 
 using Int = std::int32_t;

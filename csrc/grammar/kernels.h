@@ -9,6 +9,7 @@
 #include "grammar/forest/prune.h"
 #include "grammar/forest/subtypes.h"
 #include "grammar/lattice/chains.h"
+#include "grammar/lattice/pass.h"
 #include "grammar/lattice/prune.h"
 #include "grammar/overlaps.h"
 

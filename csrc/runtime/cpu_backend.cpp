@@ -22,6 +22,16 @@ int thread_number() {
 #endif
 }
 
+// Flattened, or GCC leaves the lambdas of inner loops as calls. That stops at a TP_INLINE function,
+// so those that take a large lambda, as the Team's loops do, are not TP_INLINE.
+template <class K>
+[[gnu::flatten, gnu::noinline]] void run_range(const K& kernel, char* scratch, Index first,
+                                               Index end) {
+  Team team(scratch);
+  const K local = kernel;  // so that stores cannot alias the views' fields
+  for (Index item = first; item < end; ++item) local.run(team, item);
+}
+
 template <class K>
 void run_items(const K& kernel, const Launch& launch) {
   const Index items = kernel.items();
@@ -34,9 +44,7 @@ void run_items(const K& kernel, const Launch& launch) {
 #pragma omp parallel for schedule(dynamic) num_threads(threads) if (threads > 1)
 #endif
   for (Index first = 0; first < items; first += grain) {
-    Team team(scratch + bytes * thread_number());
-    const K local = kernel;  // so that stores cannot alias the views' fields
-    for (Index item = first; item < smaller(first + grain, items); ++item) local.run(team, item);
+    run_range(kernel, scratch + bytes * thread_number(), first, smaller(first + grain, items));
   }
   std::free(scratch);
 }

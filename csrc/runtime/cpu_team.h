@@ -47,19 +47,19 @@ class Team {
 
   // body(i) for i in [0, count), shared among the lanes.
   template <class Body>
-  TP_INLINE void each(Index count, Body&& body) {
+  void each(Index count, Body&& body) {
     for (Index i = 0; i < count; ++i) body(i);
   }
 
   // body(cursor) over whole packs, so up to kMaxPack - 1 places past `count`.
   template <class Body>
-  TP_INLINE void each_pack(Index count, Body&& body) {
+  void each_pack(Index count, Body&& body) {
     for (Index i = 0; i < count; i += kPack) body(Cursor<Pack>{i});
   }
 
   // body(cursor) over exactly [0, count): packs, then single floats.
   template <class Body>
-  TP_INLINE void across(Index count, Body&& body) {
+  void across(Index count, Body&& body) {
     Index i = 0;
     for (; i + kPack <= count; i += kPack) body(Cursor<Pack>{i});
     for (; i < count; ++i) body(Cursor<float>{i});
@@ -67,7 +67,7 @@ class Team {
 
   // The sum of term(cursor) over [0, count), for every lane.
   template <class Term>
-  TP_INLINE float sum_across(Index count, Term&& term) {
+  float sum_across(Index count, Term&& term) {
     Pack even{}, odd{};
     Index i = 0;
     for (; i + 2 * kPack <= count; i += 2 * kPack) {

@@ -3,8 +3,13 @@
 
 #include <cmath>
 #include <cstring>
+#include <type_traits>
 
 #include "runtime/view.h"
+
+#if defined(__SSE2__) && !defined(__CUDACC__)
+#include <immintrin.h>
+#endif
 
 namespace treeproj {
 
@@ -53,14 +58,28 @@ TP_INLINE void store(Bf16* to, V value) {
   }
 }
 
-// Both return `b` when either is NaN.
+// Both return `b` when either is NaN, as x86 does. GCC would still compare and blend two packs.
+#if defined(__SSE2__) && !defined(__CUDACC__)
+#define TP_EXTREME_OF_PACKS(name)                                     \
+  if constexpr (requires { a[0]; }) {                                 \
+    if constexpr (std::is_same_v<decltype(+a[0]), float>) {           \
+      if constexpr (sizeof(V) == 16) return _mm_##name##_ps(a, b);    \
+      if constexpr (sizeof(V) == 32) return _mm256_##name##_ps(a, b); \
+    }                                                                 \
+  }
+#else
+#define TP_EXTREME_OF_PACKS(name)
+#endif
+
 template <class V>
 TP_INLINE V larger(V a, V b) {
+  TP_EXTREME_OF_PACKS(max)
   return a > b ? a : b;
 }
 
 template <class V>
 TP_INLINE V smaller(V a, V b) {
+  TP_EXTREME_OF_PACKS(min)
   return a < b ? a : b;
 }
 
@@ -84,7 +103,7 @@ TP_INLINE float logarithm(float x) { return ::logf(x); }
 TP_INLINE float normal_cdf(float x) { return 0.5f * ::erfcf(-0.70710678f * x); }
 
 #ifndef __CUDACC__
-// Relative error 2e-7. Exactly 0 below -87, so -inf gives 0 and no denormal appears.
+// Relative error 3e-7. Exactly 0 below -87, so -inf gives 0 and no denormal appears.
 template <class V>
 TP_INLINE V exponential(V x) {
   using Bits = decltype(x < x);
@@ -92,13 +111,10 @@ TP_INLINE V exponential(V x) {
   const V bounded = smaller(splat<V>(88.0f), larger(splat<V>(-87.0f), x));
   const V shifted = bounded * 1.44269504f + kRounder;
   const V power = shifted - kRounder;
-  const V r = bounded - power * 0.693145752f - power * 1.42860677e-6f;
-  V series = r * (1.0f / 720) + 1.0f / 120;
-  series = series * r + 1.0f / 24;
-  series = series * r + 1.0f / 6;
-  series = series * r + 0.5f;
-  series = series * r + 1.0f;
-  series = series * r + 1.0f;
+  const V r = bounded - power * 0.693145752f - power * 1.42860677e-6f, square = r * r;
+  // A minimax polynomial, in pairs of terms that do not wait for each other.
+  const V high = (r * 0.00829030621f + 0.0418979761f) * square + (r * 0.166676366f + 0.499991492f);
+  const V series = high * square + (r * 0.999999707f + 1.0f);
   const V scale = (V)(((Bits)shifted + 127) << 23);
   return x < -87.0f ? V{} : series * scale;
 }

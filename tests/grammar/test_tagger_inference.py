@@ -25,6 +25,8 @@ MODELS = [
     Settings("lvg-d", subtypes=3),
     Settings("lvg-g", subtypes=9),
     Settings("gm-lveg-f", components=3, dimensions=2, lexical_components=2),
+    Settings("gm-lveg-s", components=5, dimensions=3, lexical_components=2),
+    Settings("gm-lveg-s"),
 ]
 
 

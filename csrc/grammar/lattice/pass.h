@@ -1,147 +1,166 @@
 // Forward-backward over lattices: log Z, its gradient, and edge scores, each the log
 // posterior of an edge plus that of its target.
 //
-// A message is a weight for each component of an edge. At a token, `Overlap` gives the matrix from
-// the components of an incoming edge to those of an outgoing one, with the emission between them.
+// A message is a weight for each component of an edge, and passes through a meeting's matrix.
 #pragma once
 
-#include "grammar/lattice/lattice.h"
+#include "grammar/lattice/meeting.h"
 #include "grammar/pass.h"
 
 namespace treeproj::grammar {
 
-// A tag at a token, between two others.
-struct Triple {
-  Int before, tag, after, emission;
-};
-
-// `table` starts with [tags, width] weights for the edges that leave a sentence's first boundary.
-struct ChainTable {
-  // Rows of a matrix that are computed together, so that their long chains of arithmetic overlap.
-  static constexpr int kRows = 4;
-
-  View<const float, 1> table;
-  Int tags, components;  // tags counts the boundary
-  TP_FIELDS(table, tags, components)
-
-  TP_INLINE Index width() const { return round_up(components, kBlock); }
-  TP_INLINE Index pairs() const { return Index(tags) * tags; }
-
-  void check() const {
-    require(tags > 1 && tags <= 4096 && components > 0 && components <= 64,
-            "tags or components is out of range");
-  }
-};
-
-template <class Overlap>
+// The workspace that a sentence does not need keeps matrices for the backward pass, from the
+// first position on. That pass computes the others again.
+template <class Chain>
 struct LatticePass : LatticeKernel, PassOutputs {
-  static constexpr const char* kName = Overlap::kName;
-  static constexpr int kRows = Overlap::kRows;
+  static constexpr const char* kName = Chain::kName;
+  static constexpr int kRows = Chain::kRows;
 
-  Overlap overlap;
-  bool keep_matrices;  // in the workspace, for the backward pass
-  TP_FIELDS_AFTER(LatticeKernel, overlap, keep_matrices, static_cast<PassOutputs&>(*this))
+  Chain chain;
+  Int most_candidates;  // at a position
+  TP_FIELDS_AFTER(LatticeKernel, chain, most_candidates, static_cast<PassOutputs&>(*this))
 
   Index items() const { return workspace.shape[0]; }
 
   void check() const {
     LatticeKernel::check();
-    overlap.check();
-    check_outputs(sentences(), overlap.table.shape[0]);
+    chain.check();
+    check_outputs(sentences(), chain.table.shape[0]);
   }
 
   void check_indices() const {
-    const Index edges = check_lattice(), emissions = overlap.emissions();
+    const Index edges = check_lattice(), emissions = chain.emissions();
     require(!edge_scores || edge_scores.has_shape(edges), "edge_scores must be [edges]");
     for (Index i = 0; i < candidates.size(); ++i) {
-      require(within(candidates[i].tag, 1, overlap.tags) &&
-                  within(candidates[i].emission, 1, emissions),
-              "a candidate is out of range");
+      require(
+          within(candidates[i].tag, 1, chain.tags) && within(candidates[i].emission, 1, emissions),
+          "a candidate is out of range");
     }
-    for (Index sentence = 0; sentence < sentences(); ++sentence) {
-      const Index start = bounds(sentence), end = bounds(sentence + 1);
-      Index floats = end - start + 2 * (first_edges(end) - first_edges(start)) * overlap.width();
-      for (Index i = start + 1; i < end; ++i) floats += matrix_floats(i);
-      require(floats <= workspace.shape[1], "workspace is too small");
+    for (Index i = 0; i < first_edges.shape[0]; ++i) {
+      require(count(i) <= most_candidates, "a position has more than most_candidates");
+    }
+    for (Index i = 0; i < sentences(); ++i) {
+      require(needed_floats(bounds(i), bounds(i + 1)) <= workspace.shape[1],
+              "workspace is too small");
     }
   }
 
   template <class Team>
   TP_BODY void run(Team& team, Index shard) const {
+    if constexpr (!Team::kGpu && requires(Chain own) { own.fold_usual_sizes(); }) {
+      if (LatticePass own = *this; own.chain.fold_usual_sizes()) return own.run_shard(team, shard);
+    }
+    run_shard(team, shard);
+  }
+
+ private:
+  template <class Team>
+  TP_BODY void run_shard(Team& team, Index shard) const {
     const FlushDenormals flush;
     for (Index sentence = shard; sentence < sentences(); sentence += workspace.shape[0]) {
-      const Index start = bounds(sentence), end = bounds(sentence + 1);
-      const Index size = (first_edges(end) - first_edges(start)) * overlap.width();
-      float* memory = workspace.row(shard);
-      Pass pass{
-          start, end, memory, memory + size, memory + 2 * size, memory + 2 * size + end - start};
+      Pass pass = laid_out(bounds(sentence), bounds(sentence + 1), workspace.row(shard));
       const double total = forward(team, pass);
       if (team.leader()) log_inside(sentence) = total;
-      if ((weights || edge_scores) && total > -kInfinity && total < kInfinity) {
+      if (goes_back() && total > -kInfinity && total < kInfinity) {
         backward(team, pass, weights ? weights(sentence) : 1.0f, gradient_of(shard));
       }
       team.sync();
     }
   }
 
- private:
   // Forward messages sum to 1 / gain at each position. Backward ones are d log Z / d forward.
   struct Pass {
-    Index start, end;
-    float *forward, *backward, *gains, *matrices;
+    Index start, end, last_kept;
+    float *meeting, *forward, *backward, *gains, *kept, *limit;
   };
 
-  TP_INLINE Index matrix_floats(Index position) const {
-    if (!keep_matrices) return 0;
-    return count(position - 1) * count(position) * count(position + 1) * overlap.components *
-           overlap.width();
+  TP_INLINE bool goes_back() const { return weights || edge_scores; }
+
+  TP_INLINE Index column_floats() const {
+    const Index widest = round_up(Index(most_candidates) * chain.components, kMaxPack);
+    return chain.column_size() * (widest + kMaxPack);
   }
 
+  TP_INLINE Index message_floats(Index start, Index end) const {
+    return (first_edges(end) - first_edges(start)) * chain.components + kMaxPack;
+  }
+
+  TP_INLINE Index needed_floats(Index start, Index end) const {
+    return round_up(3 * column_floats() + 2 * message_floats(start, end) + end - start, kMaxPack);
+  }
+
+  TP_INLINE Pass laid_out(Index start, Index end, float* memory) const {
+    float* messages = memory + 3 * column_floats();
+    const Index floats = message_floats(start, end);
+    return {.start = start,
+            .end = end,
+            .last_kept = start,
+            .meeting = memory,
+            .forward = messages,
+            .backward = messages + floats,
+            .gains = messages + 2 * floats,
+            .kept = memory + needed_floats(start, end),
+            .limit = memory + workspace.shape[1]};
+  }
+
+  // Of a position's first candidate.
+  template <class Team>
+  TP_INLINE Meeting meeting_at(const Pass& pass, Index position) const {
+    const Index width = count(position + 1) * chain.components;
+    return {.here = *at(position),
+            .sources = at(position - 1),
+            .targets = at(position + 1),
+            .source_count = count(position - 1),
+            .target_count = count(position + 1),
+            .width = width,
+            .stride = round_up(width, Team::kPack) + Team::kPack,
+            .columns = pass.meeting,
+            .column_gradient = pass.meeting + column_floats(),
+            .row_gradient = pass.meeting + 2 * column_floats()};
+  }
+
+  // Of kRows rows of a matrix. They are kept pack by pack.
+  template <class Team>
+  static TP_INLINE Index group_floats(const Meeting& meeting) {
+    return kRows * (meeting.stride - Team::kPack);
+  }
+
+  template <class Team>
+  TP_INLINE Index matrix_floats(const Meeting& meeting) const {
+    return meeting.source_count * groups() * group_floats<Team>(meeting);
+  }
+
+  TP_INLINE Int groups() const { return (chain.components + kRows - 1) / kRows; }
+
   TP_INLINE Index leaving(const Pass& pass, Index position) const {
-    return (first_edges(position) - first_edges(pass.start)) * overlap.width();
+    return (first_edges(position) - first_edges(pass.start)) * chain.components;
+  }
+
+  // Rows k and on of an entering edge; past the last, that row again with a message of 0.
+  struct Group {
+    const float* entering;
+    Int rows[kRows];
+    float messages[kRows];
+  };
+
+  TP_INLINE Group group_of(const Meeting& meeting, Index source, Int k, const float* messages,
+                           float gain) const {
+    Group group;
+    group.entering = chain.table.data + (Chain::kEnters ? chain.entering(meeting, source) : 0);
+    for (int i = 0; i < kRows; ++i) {
+      group.rows[i] = smaller(k + i, chain.components - 1);
+      group.messages[i] = messages[group.rows[i]] * (k + i < chain.components ? gain : 0.0f);
+    }
+    return group;
   }
 
   template <class Team>
   TP_BODY double forward(Team& team, Pass& pass) const {
-    using Eight = Block<Team>;
-    const Index width = overlap.width(), components = overlap.components;
     double log_total = 0.0, product = 1.0;
-    float gain = 1.0f;
     for (Index position = pass.start; position < pass.end; ++position) {
-      const Index own = count(position), targets = count(position + 1);
-      const Index sources = position > pass.start ? count(position - 1) : 0;
-      float* out = pass.forward + leaving(pass, position);
-      const float* in = out - sources * own * width;
-      Eight mass;
-      team.each(own * targets, [&](Index edge) {
-        const Index middle = Int(edge) / Int(targets);
-        const Candidate here = at(position)[middle];
-        const Int after = at(position + 1)[edge - middle * targets].tag;
-        for (Index c = 0; c < width; c += kBlock) {
-          Eight sum = sources ? Eight{} : Eight::from(overlap.table.data + after * width + c);
-          for (Index source = 0; source < sources; ++source) {
-            const Triple triple{at(position - 1)[source].tag, here.tag, after, here.emission};
-            const float* message = in + (source * own + middle) * width;
-            float* matrix =
-                pass.matrices + (source * own * targets + edge) * components * width + c;
-            for (Index k = 0; k < components; k += kRows) {
-              Eight rows[kRows];
-              overlap.rows(triple, k, c, rows);
-              for (int i = 0; i < kRows; ++i) {
-                if (k + i >= components) break;
-                if (keep_matrices) rows[i].put(matrix + (k + i) * width);
-                sum += rows[i] * (message[k + i] * gain);
-              }
-            }
-          }
-          sum.put(out + edge * width + c);
-          mass += sum;
-        }
-      });
-      const float total = team.sum(mass.total());
-      gain = 1.0f / total;
-      if (team.leader()) pass.gains[position - pass.start] = gain;
-      if (sources) pass.matrices += matrix_floats(position);
+      const float total = team.sum(position == pass.start ? start_messages(team, pass)
+                                                          : step_forward(team, pass, position));
+      if (team.leader()) pass.gains[position - pass.start] = 1.0f / total;
       team.sync();
       if (total == 0.0f) return -kInfinity;
       product *= total;
@@ -150,88 +169,162 @@ struct LatticePass : LatticeKernel, PassOutputs {
     return log_total + ::log(product);
   }
 
+  // This and the next return the sum of the messages that the lane wrote.
+  template <class Team>
+  TP_BODY float start_messages(Team& team, const Pass& pass) const {
+    float mass = 0.0f;
+    for (Index i = 0; i < count(pass.start + 1); ++i) {
+      const float* own = chain.table.row(at(pass.start + 1)[i].tag * chain.components);
+      team.each(chain.components,
+                [&](Index k) { mass += pass.forward[i * chain.components + k] = own[k]; });
+    }
+    return mass;
+  }
+
+  template <class Team>
+  TP_BODY float step_forward(Team& team, Pass& pass, Index position) const {
+    using Pack = typename Team::Pack;
+    Meeting meeting = meeting_at<Team>(pass, position);
+    const Index own = count(position);
+    const float gain = pass.gains[position - 1 - pass.start];
+    const bool keep = goes_back() && pass.last_kept == position - 1 &&
+                      own * matrix_floats<Team>(meeting) <= pass.limit - pass.kept;
+    if (keep) pass.last_kept = position;
+    Pack mass{};
+    for (Index middle = 0; middle < own; ++middle) {
+      meeting.here = at(position)[middle];
+      chain.gather(team, meeting);  // a lane reads only the columns that it gathered
+      float* out = pass.forward + leaving(pass, position) + middle * meeting.width;
+      team.each_pack(meeting.width, [&](auto at) { at.put(out, Pack{}); });
+      for (Index source = 0; source < meeting.source_count; ++source) {
+        const float* in =
+            pass.forward + leaving(pass, position - 1) + (source * own + middle) * chain.components;
+        for (Int k = 0; k < chain.components; k += kRows) {
+          const Group group = group_of(meeting, source, k, in, gain);
+          team.each_pack(meeting.width, [&](auto at) {
+            Pack rows[kRows], sum{};
+            chain.rows(group.entering, group.rows, meeting.at<Pack>(at.index), rows);
+            for (int i = 0; i < kRows; ++i) {
+              if (keep) store(pass.kept + at.index * kRows + i * Team::kPack, rows[i]);
+              sum += rows[i] * group.messages[i];
+            }
+            at.put(out, at(out) + sum), mass += sum;
+          });
+          if (keep) pass.kept += group_floats<Team>(meeting);
+        }
+      }
+    }
+    return Team::total_of(mass);
+  }
+
   template <class Team>
   TP_BODY void backward(Team& team, Pass& pass, float weight, float* gradient) const {
-    using Eight = Block<Team>;
-    const Index width = overlap.width(), components = overlap.components;
-    team.each(count(pass.end - 1) * width, [&](Index i) {
+    // A pack reads past its messages, where the entries are 0, and must meet numbers there.
+    team.each(count(pass.end - 1) * chain.components + kMaxPack, [&](Index i) {
       pass.backward[leaving(pass, pass.end - 1) + i] =
           weight * pass.gains[pass.end - 1 - pass.start];
     });
     team.sync();
     for (Index position = pass.end - 1; position > pass.start; --position) {
       if (edge_scores) score_edges(team, pass, position);
-      pass.matrices -= matrix_floats(position);
-      const Index own = count(position), targets = count(position + 1);
-      const Index in = leaving(pass, position - 1);
-      const float* out = pass.backward + leaving(pass, position);
-      const float gain = pass.gains[position - 1 - pass.start];
-      each_entering(team, position, gradient != nullptr, [&](Index edge) {
-        const Index source = Int(edge) / Int(own), middle = edge - source * own;
-        const Candidate here = at(position)[middle];
-        for (Index k = 0; k < components; k += kRows) {
-          Eight sums[kRows];
-          for (Index target = 0; target < targets; ++target) {
-            const Triple triple{at(position - 1)[source].tag, here.tag,
-                                at(position + 1)[target].tag, here.emission};
-            const float* kept = pass.matrices + (edge * targets + target) * components * width;
-            for (Index c = 0; c < width; c += kBlock) {
-              const Eight outer = Eight::from(out + (middle * targets + target) * width + c);
-              Eight rows[kRows];
-              if (!keep_matrices) overlap.rows(triple, k, c, rows);
-              for (int i = 0; i < kRows; ++i) {
-                if (k + i >= components) break;
-                sums[i] +=
-                    outer * (keep_matrices ? Eight::from(kept + (k + i) * width + c) : rows[i]);
-              }
-              for (Index i = k; gradient && i < smaller(k + kRows, components); ++i) {
-                overlap.credit(triple, i, c, outer * (pass.forward[in + edge * width + i] * gain),
-                               gradient);
-              }
-            }
-          }
-          for (int i = 0; i < kRows; ++i)
-            pass.backward[in + edge * width + k + i] = sums[i].total() * gain;
-        }
-        for (Index k = round_up(components, kRows); k < width; ++k)
-          pass.backward[in + edge * width + k] = 0.0f;
-      });
-      team.sync();
+      if (gradient) {
+        step_back<true>(team, pass, position, gradient);
+      } else {
+        step_back<false>(team, pass, position, nullptr);
+      }
     }
     if (edge_scores) score_edges(team, pass, pass.start);
-    if (!gradient) return;
-    team.each(width, [&](Index c) {
-      for (Index i = 0; i < count(pass.start + 1); ++i) {
-        gradient[at(pass.start + 1)[i].tag * width + c] += pass.backward[i * width + c];
-      }
-    });
+    for (Index i = 0; gradient && i < count(pass.start + 1); ++i) {
+      float* own = gradient + at(pass.start + 1)[i].tag * chain.components;
+      team.each(chain.components,
+                [&](Index k) { own[k] += pass.backward[i * chain.components + k]; });
+    }
   }
 
-  // body(edge) for the edges into a position. Whatever of the table they meet there is their tag's
-  // alone, so with `by_tag` no two lanes add to one gradient.
-  template <class Team>
-  TP_INLINE void each_entering(Team& team, Index position, bool by_tag, auto&& body) const {
-    const Index own = count(position), edges = count(position - 1) * own;
-    if constexpr (!Team::kGpu) return team.each(edges, body);
-    const auto owner = [&](Index edge) { return by_tag ? at(position)[edge % own].tag : edge; };
-    for (Index edge = 0;; ++edge) {
-      while (edge < edges && owner(edge) % team.lanes() != team.lane()) ++edge;
-      if (edge == edges) return;
-      body(edge);
+  template <bool Learning, class Team>
+  TP_BODY void step_back(Team& team, Pass& pass, Index position, float* gradient) const {
+    Meeting meeting = meeting_at<Team>(pass, position);
+    const bool is_kept = position <= pass.last_kept;
+    for (Index middle = count(position) - 1; middle >= 0; --middle) {
+      meeting.here = at(position)[middle];
+      if (is_kept) pass.kept -= matrix_floats<Team>(meeting);
+      if (Learning || !is_kept) chain.gather(team, meeting);
+      if constexpr (Learning) {
+        const auto clear = [&](float* floats, Index count) {
+          team.each_pack(count, [&](auto at) { at.put(floats, typename Team::Pack{}); });
+        };
+        clear(meeting.column_gradient, chain.column_size() * meeting.stride);
+        clear(meeting.row_gradient, meeting.source_count * chain.components * chain.size);
+      }
+      team.sync();
+      pass_back<Learning>(team, pass, meeting, position, middle);
+      team.sync();
+      if constexpr (Learning) chain.scatter(team, meeting, gradient), team.sync();
+    }
+  }
+
+  template <bool Learning, class Team>
+  TP_BODY void pass_back(Team& team, const Pass& pass, const Meeting& meeting, Index position,
+                         Index middle) const {
+    using Pack = typename Team::Pack;
+    const float* out = pass.backward + leaving(pass, position) + middle * meeting.width;
+    const float gain = pass.gains[position - 1 - pass.start];
+    const Int jobs = meeting.source_count * groups();
+    // One job's rows, at columns [first, end). Its messages are whole only if that is all of them.
+    const auto sweep = [&](Int job, Index first, Index end, bool to_rows, bool to_columns) {
+      const Int source = groups() > 1 ? job / groups() : job, k = (job - source * groups()) * kRows;
+      const Index in =
+          leaving(pass, position - 1) + (source * count(position) + middle) * chain.components;
+      const Group group = group_of(meeting, source, k, pass.forward + in, gain);
+      const float* kept = pass.kept + job * group_floats<Team>(meeting);
+      Pack sums[kRows];
+      for (Pack& sum : sums) sum = Pack{};
+      for (Index c = first; c < end; c += Team::kPack) {
+        const Pack outer = load<Pack>(out + c);
+        Pack rows[kRows];
+        if (position <= pass.last_kept) {
+          for (int i = 0; i < kRows; ++i) rows[i] = load<Pack>(kept + c * kRows + i * Team::kPack);
+        } else {
+          chain.rows(group.entering, group.rows, meeting.at<Pack>(c), rows);
+        }
+        for (int i = 0; i < kRows; ++i) sums[i] += rows[i] * outer;
+        for (int i = 0; Learning && i < kRows && k + i < chain.components; ++i) {
+          float* row = meeting.row_gradient + (source * chain.components + k + i) * chain.size;
+          const auto to_row = [&](Index number, Pack change) {
+            if (to_rows) row[number] += Team::total_of(change);
+          };
+          const auto to_column = [&](Index field, Pack change) {
+            float* column = meeting.column_gradient + field * meeting.stride + c;
+            if (to_columns) store(column, load<Pack>(column) + change);
+          };
+          chain.credit(group.entering, k + i, meeting.at<Pack>(c), rows[i],
+                       outer * group.messages[i], to_row, to_column);
+        }
+      }
+      for (int i = 0; to_rows && i < kRows; ++i) {
+        pass.backward[in + group.rows[i]] = Team::total_of(sums[i]) * gain;
+      }
+    };
+    // On a GPU a lane owns rows, and then columns, so that no two add to one gradient.
+    team.each(jobs, [&](Int job) { sweep(job, 0, meeting.width, true, !Team::kGpu); });
+    if constexpr (Learning && Team::kGpu) {
+      team.each(meeting.width, [&](Index c) {
+        for (Int job = 0; job < jobs; ++job) sweep(job, c, c + 1, false, true);
+      });
     }
   }
 
   template <class Team>
   TP_BODY void score_edges(Team& team, const Pass& pass, Index position) const {
-    const Index width = overlap.width(), sources = count(position), targets = count(position + 1);
+    const Index sources = count(position), targets = count(position + 1);
     if (sources * targets == 1) return;  // its posterior is 1
     const auto posterior = [&](Index edge) {
-      const Index first = leaving(pass, position) + edge * width;
-      Block<Team> mass;
-      for (Index c = first; c < first + width; c += kBlock) {
-        mass += Block<Team>::from(pass.forward + c) * Block<Team>::from(pass.backward + c);
+      const Index first = leaving(pass, position) + edge * chain.components;
+      float mass = 0.0f;
+      for (Index k = first; k < first + chain.components; ++k) {
+        mass += pass.forward[k] * pass.backward[k];
       }
-      return larger(mass.total(), 1e-18f);
+      return larger(mass, 1e-18f);
     };
     team.each(targets, [&](Index target) {
       float of_tag = targets == 1 ? 1.0f : 0.0f;

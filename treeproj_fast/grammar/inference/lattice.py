@@ -10,12 +10,11 @@ from torch import Tensor
 from treeproj_fast import kernels
 from treeproj_fast.batching import offsets_of, ranges, starts_of
 from treeproj_fast.grammar.inference.interface import Graphs
-from treeproj_fast.grammar.rules.ruleset import BLOCK
 from treeproj_fast.grammar.weights.member import Potentials
 from treeproj_fast.grammar.words.vocabulary import Tokens
 
 _KEPT_FLOATS = 1 << 22
-"""The backward pass computes the overlaps again when a sentence has more than this many."""
+"""The backward pass computes again those of a sentence's overlaps that are past this many."""
 
 
 class Lattices(Graphs[np.ndarray]):
@@ -64,16 +63,20 @@ class Lattices(Graphs[np.ndarray]):
         }
         self.tables = {name: torch.from_numpy(table).to(device) for name, table in tables.items()}
         self.count, self.edges, self._most_words = len(sizes), int(first_edges[-1]), max(lengths)
+        self._most_candidates = int(counts.max())
         self._most_edges = int(np.diff(first_edges[bounds]).max())
         self._most_triples = int((first_triples[bounds[1:] - 1] - first_triples[bounds[:-1]]).max())
 
     def workspace(self, potentials: Potentials) -> tuple[int, dict[str, Any]]:
-        components = potentials.arguments["components"]
-        width = components + -components % BLOCK
-        matrices = self._most_triples * components * width
-        keep = matrices <= _KEPT_FLOATS and self.device.type == "cpu"
-        floats = self._most_words + 1 + 2 * self._most_edges * width + keep * matrices
-        return floats, {"keep_matrices": keep}
+        """As ``needed_floats`` of ``csrc/grammar/lattice/pass.h``, and room for matrices."""
+        told, pack = potentials.arguments, kernels.PADDING
+        components = told["components"]
+        columns = self._most_candidates * components + 2 * pack
+        meeting = 3 * columns * told["size"] * told["lexical_components"]
+        messages = 2 * (self._most_edges * components + pack) + self._most_words + 1
+        matrices = min(self._most_triples * (components + 4) * (components + pack), _KEPT_FLOATS)
+        floats = meeting + messages + matrices * (self.device.type == "cpu")
+        return floats, {"most_candidates": self._most_candidates}
 
     def decode(self, members: Iterable[Potentials]) -> np.ndarray:
         """Each position's tag."""

@@ -5,12 +5,11 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from treeproj_fast import kernels
 from treeproj_fast.batching import offset_tensor
 from treeproj_fast.grammar.rules.pcfg import Pcfg
-from treeproj_fast.grammar.rules.ruleset import BLOCK, RuleSet
+from treeproj_fast.grammar.rules.ruleset import RuleSet
 from treeproj_fast.grammar.settings import Covariance, Settings
 from treeproj_fast.grammar.weights import covariances
 from treeproj_fast.grammar.weights.member import (
@@ -199,41 +198,31 @@ class MixtureChain(Member):
         weight, mean, log_sigma = self.lexicon(tokens, places, tags)
         emissions = _natural(weight + self.lexicon.dimensions / 2 * math.log(3), mean, log_sigma)
         arguments = dict(zip(("tags", "components", "dimensions"), self.mean.shape[2:]))
-        arguments |= {"spherical": self.lexicon.sigmas == 1, "lexical_components": weight.shape[1]}
-        table = torch.cat([part.flatten() for part in (*self._transitions(), emissions)])
+        arguments |= {"lexical_components": weight.shape[1], "size": emissions.shape[-1]}
         is_full = self.lexicon.sigmas > self.lexicon.dimensions
-        return Potentials(
-            "full_mixture_lattice" if is_full else "mixture_lattice", table, arguments
-        )
+        kernel = "full_mixture_lattice" if is_full else "mixture_lattice"
+        return Potentials.of_chain(kernel, [*self._transitions(), emissions], arguments)
 
     @once_per_change
     def _transitions(self) -> tuple[Tensor, ...]:
         log_weight = self.prior + self.log_weight
-        leaving = _natural(log_weight, self.mean[0], self.log_sigma[0]).transpose(-1, -2)
-        if padding := -log_weight.shape[-1] % BLOCK:
-            absent = leaving.new_zeros(leaving.shape[2], 1)
-            absent[0] = -torch.inf
-            leaving = torch.cat([leaving, absent.expand(*leaving.shape[:3], padding)], -1)
-        starts = functional.pad(log_weight[-1].exp(), (0, padding))
-        return starts, _natural(0.0, self.mean[1], self.log_sigma[1]), leaving
+        leaving = _natural(log_weight, self.mean[0], self.log_sigma[0]).mT.contiguous()
+        return log_weight[-1].exp(), leaving, _natural(0.0, self.mean[1], self.log_sigma[1])
 
 
 def _natural(log_weight: Tensor | float, mean: Tensor, log_sigma: Tensor) -> Tensor:
-    """Weighted Gaussians as c, h, p, h, p, ...: see ``csrc/grammar/lattice/chains.h``.
+    """Weighted Gaussians as c, p and h: see ``csrc/grammar/lattice/chains.h``.
 
     Of a full one, it is the precision that is sheared, which spares inverting it.
     """
     if log_sigma.shape[-1] > (dimensions := mean.shape[-1]):
-        precisions = covariances.matrix(log_sigma, dimensions, power=-1)
-        pull = (precisions * mean[..., None, :]).sum(-1)
-        constant = log_weight - 0.5 * (pull * mean).sum(-1)
-        constant = constant - covariances.log_volume(log_sigma, dimensions)
-        return torch.cat([constant[..., None], covariances.lower_triangle(precisions), pull], -1)
-    log_sigma = log_sigma.expand_as(mean)
-    precision = (-2 * log_sigma).exp()
-    pull = precision * mean
-    constant = log_weight - (0.5 * pull * mean + log_sigma).sum(-1)
-    return torch.cat([constant[..., None], torch.stack([pull, precision], -1).flatten(-2)], -1)
+        matrices = covariances.matrix(log_sigma, dimensions, power=-1)
+        precision = covariances.lower_triangle(matrices)
+        pull = (matrices * mean[..., None, :]).sum(-1)
+    else:
+        pull = (precision := (-2 * log_sigma).exp()) * mean
+    size = 0.5 * (pull * mean).sum(-1) + covariances.log_volume(log_sigma, dimensions)
+    return torch.cat([(log_weight - size)[..., None], precision, pull], -1)
 
 
 class _Overlaps(torch.autograd.Function):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from treeproj_fast import kernels
 from treeproj_fast.batching import offset_tensor, run_sums
 from treeproj_fast.grammar.rules.ruleset import BLOCK, RuleSet
 from treeproj_fast.grammar.words.vocabulary import Tokens
@@ -32,8 +33,14 @@ class Potentials(NamedTuple):
         """A parser's weights, with a column for each subtype of the parent. ``rules`` has a row for
         each rule and choice of its children's subtypes, ``words`` one for each (token, tag)."""
         arguments = {"rule_rows": len(rules), "subtypes": rules.shape[1]}
-        table = in_blocks(torch.cat([rules, words])).flatten()
-        return Potentials("subtype_forest", table, arguments, offsets)
+        table = functional.pad(torch.cat([rules, words]), (0, -rules.shape[1] % BLOCK))
+        return Potentials("subtype_forest", table.flatten(), arguments, offsets)
+
+    @staticmethod
+    def of_chain(kernel: str, parts: Sequence[Tensor], fields: Mapping[str, int]) -> "Potentials":
+        """A tagger's weights, in the ``parts`` that ``csrc/grammar/lattice/meeting.h`` lists."""
+        flat = [*(part.flatten() for part in parts), parts[0].new_zeros(kernels.PADDING)]
+        return Potentials(kernel, torch.cat(flat), fields)
 
     def left_out(self, lengths: Sequence[int]) -> Tensor:
         offsets = self.table.new_zeros(sum(lengths)) if self.offsets is None else self.offsets
@@ -95,11 +102,6 @@ def once_per_change[Owner: nn.Module, Tables](
         return known[1]
 
     return cached
-
-
-def in_blocks(weights: Tensor) -> Tensor:
-    padding = -weights.shape[-1] % BLOCK
-    return functional.pad(weights, (0, padding)) if padding else weights
 
 
 def peaks_by_token(log_weights: Tensor, places: Tensor, tokens: Tokens) -> Tensor:

@@ -12,7 +12,6 @@ from treeproj_fast.grammar.weights.member import (
     Member,
     Potentials,
     Rates,
-    in_blocks,
     once_per_change,
     peaks_by_token,
 )
@@ -96,10 +95,11 @@ class SubtypeChain(Member):
         self.weights = SubtypeWeights(transitions.flatten(), parents, rows, tags - 1, subtypes)
 
     def potentials(self, tokens: Tokens, places: Tensor, tags: Tensor) -> Potentials:
-        weights = in_blocks(self.weights().view(self.tags, self.tags, self.subtypes, -1).mT)
+        weights = self.weights().view(self.tags, self.tags, self.subtypes, -1).mT
         parts = weights[-1, :, 0], weights, self.lexicon(tokens, places, tags).exp()
         arguments = {"tags": self.tags, "components": self.subtypes}
-        return Potentials("subtype_lattice", torch.cat([p.flatten() for p in parts]), arguments)
+        arguments |= {"lexical_components": 1, "size": self.subtypes}
+        return Potentials.of_chain("subtype_lattice", parts, arguments)
 
 
 def _new_lexicon(vocabulary: Vocabulary, settings: Settings) -> nn.Module:
