@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
+import numpy as np
 import torch  # before the extension, so that both share one OpenMP pool
 
 from treeproj_fast.kernels import _native  # type: ignore[attr-defined]
@@ -104,6 +105,14 @@ def working_bytes(device: torch.device, on_cpu: int) -> int:
         return on_cpu
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return min((torch.cuda.mem_get_info(device)[0] + cached) // 2, 16 << 30)
+
+
+def large_buffer(floats: int, device: torch.device) -> torch.Tensor:
+    """Uninitialised. numpy asks the host for huge pages, which are quicker to touch and to find."""
+    if device.type != "cpu":
+        return torch.empty(floats, device=device)
+    memory = torch.from_numpy(np.empty(floats + PADDING, np.float32))
+    return memory[-memory.data_ptr() // 4 % PADDING :][:floats]
 
 
 def trim_heap() -> None:

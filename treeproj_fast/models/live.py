@@ -94,16 +94,18 @@ class LiveModel:
 
     @contextmanager
     def running(
-        self, products: Products | None = None, *, gradients: bool = False
+        self, products: Products | None = None, *, gradients: bool = False, few_rows: bool = False
     ) -> Iterator[None]:
         """Evaluation mode and float32 arithmetic, undone afterwards.
 
-        With ``gradients``, the ``products`` must be differentiable.
+        With ``gradients``, the ``products`` must be differentiable. With ``few_rows`` they gain on
+        torch's own even where they take the same route for many.
         """
         with _RUNNING, torch.set_grad_enabled(gradients), ExitStack() as stack:
             stack.enter_context(torch.autocast(self.device.type, enabled=False))
             stack.enter_context(stored.as_stored(self._delicate))
-            if products and not (self._upcast or products.bf16) and route(self.device) == "blas":
+            is_plain = products and not (self._upcast or products.bf16 or few_rows)
+            if is_plain and route(self.device) == "blas":
                 products = None
             if self._upcast or products or self._fused:
                 stack.enter_context(Float32Mode(self._upcast, products))

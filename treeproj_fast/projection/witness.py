@@ -71,7 +71,8 @@ class Witness:
         inputs = group.ids * kept, kept, seen
 
         # On a GPU, torch's own products are as quick for so few rows, and are independent of ours.
-        with live.running(Products(live.device) if live.device.type == "cpu" else None):
+        products = Products(live.device) if live.device.type == "cpu" else None
+        with live.running(products, few_rows=True):
             self._states = {
                 threshold: masked_states(live, anatomy, *inputs, threshold, layers)
                 for threshold, layers in self.layers_at.items()

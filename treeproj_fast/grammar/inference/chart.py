@@ -35,7 +35,7 @@ class Arena:
         self._used = 0
         if floats > len(self._memory):
             self._memory = self._memory.new_empty(0)  # frees the smaller one first
-            self._memory = self._memory.new_empty(max(floats, self._usual))
+            self._memory = kernels.large_buffer(max(floats, self._usual), self._memory.device)
 
     def take(self, *shape: int) -> Tensor:
         start, self._used = self._used, self._used + math.prod(shape)
