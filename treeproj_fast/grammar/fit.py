@@ -24,7 +24,7 @@ from treeproj_fast.resuming import optimiser_state, repeatable, restore_optimise
 EM_STEPS_AN_EPOCH = 10
 _EM_BATCH = 2048
 _WARM_UP = 30
-_TRIM_EVERY = 2  # steps of fine-tuning
+_WORDS_UNTRIMMED = 800  # in fine-tuning, each leaves megabytes of holes in the heap
 _POOLED_BATCHES = 8  # sorted by length together, for a network that pads them
 # Where the gold analysis has no rival, loss and gradient are rounding error. Adam would scale that
 # up to whole steps, all in one direction, until the weights overflow.
@@ -113,6 +113,7 @@ def _run_epochs(
         members.load_state_dict(members.state_dict() | _part(resumed, "now."))
         for name, optimiser in optimisers.items():
             restore_optimiser(optimiser, _part(resumed, name))
+        resumed.clear()  # an encoder's weights are large
         if report:
             report(f"resuming after epoch {len(history)}")
     for epoch in range(len(history), settings.epochs):
@@ -132,14 +133,13 @@ def _run_epochs(
         now = {key: value for key, value in members.state_dict().items() if key not in fixed}
         score = sentences.dev_score()
         if score is None or all(score >= (earlier["dev_score"] or 0.0) for earlier in history):
-            best.clear()  # first, since an encoder's weights are large
+            best.clear()
             best = {key: value.clone() for key, value in now.items()}
         history.append({"loss": loss, "dev_score": score, "seconds": seconds})
         if checkpoint:
-            parts = {"now.": now, "best.": best}
-            parts |= {key: optimiser_state(own) for key, own in optimisers.items()}
-            tensors = {a + b: t for a, part in parts.items() for b, t in part.items()}
-            checkpoint.write(tensors, history)
+            states = {key: optimiser_state(own) for key, own in optimisers.items()}
+            checkpoint.write(_joined({"now.": now, "best.": best, **states}), history)
+            best = _part(checkpoint.mapped(), "best.")
         if report:
             dev = "" if score is None else f", dev {sentences.score_name} {score:.2f}"
             report(f"{name}: loss {loss:.3f}{dev}, {seconds:.1f} CPU-seconds")
@@ -167,6 +167,10 @@ def _part(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
     return {key[len(prefix) :]: value for key, value in tensors.items() if key.startswith(prefix)}
 
 
+def _joined(parts: dict[str, dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {prefix + key: value for prefix, part in parts.items() for key, value in part.items()}
+
+
 class _Adam:
     """AdamW with a warm-up and a linear fall to zero, which averages out the last updates."""
 
@@ -174,7 +178,7 @@ class _Adam:
         self.lesson, self.lengths, rates = lesson, lengths, lesson.rates
         assert settings.epochs and settings.batch
         self.batch, self.passes, self.skipped = settings.batch, 1, 0
-        self._trims = bool(settings.encoder) and not settings.freeze
+        self._trims, self._untrimmed = bool(settings.encoder) and not settings.freeze, 0
         self.epoch_steps = math.ceil(len(lengths) / self.batch)
         self.steps = settings.epochs * self.epoch_steps
         groups: dict[str, list[nn.Parameter]] = {}
@@ -200,6 +204,7 @@ class _Adam:
     def run_epoch(self, epoch: int, advance: Callable[[int], object]) -> float:
         total, count = 0.0, 0
         for step, indices in enumerate(self._batches(), epoch * self.epoch_steps):
+            self._make_room(sum(self.lengths[at] for at in indices.tolist()))
             pace = min((step + 1) / min(_WARM_UP, self.steps / 4), 1, 1.5 * (1 - step / self.steps))
             for group in self.optimiser.param_groups:
                 group["lr"] = group["peak"] * pace
@@ -215,11 +220,16 @@ class _Adam:
             self.optimiser.step()
             self.optimiser.zero_grad()
             advance(len(indices))
-            if self._trims and step % _TRIM_EVERY == 0:
-                kernels.trim_heap()
+        self._make_room(_WORDS_UNTRIMMED)  # for the dev set and the checkpoint
         if 2 * count < len(self.lengths) * len(self.lesson.modules):
             raise ValueError("training diverged; try a lower rate or more decay")
         return total / count
+
+    def _make_room(self, words: int) -> None:
+        self._untrimmed += words
+        if self._trims and self._untrimmed > _WORDS_UNTRIMMED:
+            kernels.trim_heap()
+            self._untrimmed = words
 
     def _batches(self) -> Sequence[Tensor]:
         lengths = torch.tensor(self.lengths)

@@ -168,6 +168,10 @@ class Checkpoint:
         header = _PROGRESS.encode(_Progress(self._fingerprint, rows)).decode()
         formats.write_tensors(self.path, tensors, {"header": header})
 
+    def mapped(self) -> dict[str, Tensor]:
+        """What was just written. It takes memory only once it is read."""
+        return safetensors.torch.load_file(self.path)
+
     def remove(self) -> None:
         drafts = self.path.parent.glob(formats.DRAFTS.replace("*", "*.safetensors.*"))
         for file in (self.path, *drafts):
