@@ -30,7 +30,7 @@ def best_in_forest(grammar: Grammar, gold: Sequence[Tree], pruning: Pruning) -> 
 
     for trees in itertools.batched(gold, 64):
         tokens = grammar.encode([tree.words for tree in trees])
-        anchors = prune(grammar.pcfg, tokens, pruning)
+        anchors = prune(grammar.pcfg, tokens, pruning, grammar.device)
         forests = grammar.forests(tokens, rivals=anchors, name_edges=True)
         scores = [
             score(key, tree, right) if key >= 0 else 0

@@ -116,7 +116,7 @@ def test_the_modes_agree(report, workloads):
     with torch.no_grad():
         tokens = grammar.encode([tree.words for tree in dev])
     ours, theirs = (
-        sum(map(len, prune(grammar.pcfg, own, Pruning()))) / sum(own.lengths)
+        sum(map(len, prune(grammar.pcfg, own, Pruning(), grammar.device))) / sum(own.lengths)
         for own in (tokens, tokens._replace(spans=None))
     )
     work, peer = "Anchored rules a word in the forest", "the PCFG alone"

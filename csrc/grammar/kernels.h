@@ -1,12 +1,12 @@
 #pragma once
 
+#include "grammar/coarse/prune.h"
 #include "grammar/exact/decode.h"
 #include "grammar/exact/products.h"
 #include "grammar/exact/splits.h"
 #include "grammar/forest/build.h"
 #include "grammar/forest/decode.h"
 #include "grammar/forest/mixtures.h"
-#include "grammar/forest/prune.h"
 #include "grammar/forest/subtypes.h"
 #include "grammar/lattice/chains.h"
 #include "grammar/lattice/pass.h"

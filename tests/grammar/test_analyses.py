@@ -96,6 +96,8 @@ def test_a_forest_of_very_many_even_trees_is_bounded_and_holds_one(device, limit
     texts = ["(A (A (N a)) (A (N a)))", "(A (A (A (N a)) (A (N a))) (A (N a)))", "(A (N a) (N a))"]
     grammar = train_grammar(list(map(Tree.from_string, texts)), None, Settings("pcfg"))
     tokens = grammar.encode([["a"] * 60])
-    (free,), (bounded,) = (prune(grammar.pcfg, tokens, Pruning(limit=n)) for n in (None, limit))
+    (free,), (bounded,) = (
+        prune(grammar.pcfg, tokens, Pruning(limit=n), device) for n in (None, limit)
+    )
     assert len(bounded) <= 60 * (limit + 4) < len(free)
     assert not grammar.decode([["a"] * 60], pruning=Pruning(limit=limit))[0].last_resort

@@ -51,7 +51,7 @@ def check_span_potentials(device, seed, components, scale, lengths, route):
     expected = torch.stack([weights.logsumexp(0) for _, weights in forests])
 
     tokens = grammar.encode(sentences)
-    anchors = prune(grammar.pcfg, tokens, Pruning(0.0))
+    anchors = prune(grammar.pcfg, tokens, Pruning(0.0), grammar.device)
     tokens = tokens._replace(spans=SpanOdds(2 * phi.to(device), 0.5, 1.0))
     if route == "forest":
         inference = grammar.forests(tokens, rivals=anchors)

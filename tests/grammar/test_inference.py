@@ -150,6 +150,27 @@ def anchor_weight(grammar, tokens, key):
 @example(6425, 0.3)  # a likely rule under unary chains that are each unlikely
 @given(st.integers(0, 10**6), st.sampled_from([0.3, 0.05, 1e-3]))
 def test_pcfg_pruning_and_k_best_against_enumeration(device, seed, threshold):
+    check_pruning(device, seed, threshold)
+
+
+def test_pcfg_pruning_on_device_bodies(gpu):
+    check_pruning(gpu, 5, 1e-3)
+
+
+@pytest.mark.parametrize("limit", [None, 1])
+def test_device_bodies_prune_as_the_cpu_does_past_one_tile(gpu, limit):
+    grammar, lengths = Grammar.from_rules(chain_grammar(0.0)), [34, 1, 5]
+    guides = [3 * torch.randn(n, n, generator=oracle.rng(n)) for n in lengths]
+    given = torch.zeros(sum(lengths), 1), lengths, 0.02, guides, limit, None
+    kept, totals = grammar.pcfg.prune(*given, gpu)
+    with oracle.on_cpu():
+        expected, expected_totals = grammar.pcfg.prune(*given)
+    close(totals, expected_totals)
+    assert [own.tolist() for own in kept] == [own.tolist() for own in expected]
+    assert len(kept[0]) >= 2 * 34
+
+
+def check_pruning(device, seed, threshold):
     rules, rng = oracle.random_rules(seed), random.Random(seed)
     words, guide = rng.choices(oracle.WORDS, k=3), torch.randn(3, 3, generator=oracle.rng(seed))
     shapes = [(rule["type"], rule["lhs"], tuple(rule["rhs"])) for rule in rules]
@@ -171,11 +192,11 @@ def test_pcfg_pruning_and_k_best_against_enumeration(device, seed, threshold):
         for key in grammar.gold_anchors([gold], tokens)[0].tolist():
             posteriors[key] = posteriors.get(key, 0.0) + share
 
-    (kept,), total = grammar.pcfg.prune(tokens.scores, [3], threshold, [guide], potentials=phi)
+    (kept,), total = grammar.pcfg.prune(tokens.scores, [3], threshold, [guide], None, phi, device)
     close(total[0], guided.logsumexp(0))
     assert kept.tolist() == sorted(key for key, share in posteriors.items() if share > threshold)
 
-    (everything,) = candidates.prune(grammar.pcfg, tokens, Pruning(0.0))
+    (everything,) = candidates.prune(grammar.pcfg, tokens, Pruning(0.0), device)
     scores = [anchor_weight(grammar, tokens, key) for key in everything.tolist()]
     parses = kbest.k_best(grammar.rules, everything, np.array(scores), 30)
     close([parse.score for parse in parses], weights.sort(descending=True).values[:30])

@@ -29,6 +29,11 @@ def run(name: str, /, **arguments: torch.Tensor | float | None) -> None:
     _native.kernels[name](arguments, _backend.get(), torch.get_num_threads(), _current_stream)
 
 
+def runs_gpu_bodies(device: torch.device) -> bool:
+    """If so, a kernel's scratch is shared memory, which is small."""
+    return device.type == "cuda" or _backend.get() == "emulated"
+
+
 def launch_geometry(name: str, /, **arguments: torch.Tensor | float | None) -> dict[str, int]:
     """The items, blocks, threads and shared_bytes that a GPU would get for this call."""
     return _native.geometries[name](arguments)

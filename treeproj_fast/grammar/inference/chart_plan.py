@@ -100,9 +100,7 @@ class ChartPlan:
     def _number_steps(self, order: list[int]) -> None:
         steps = self.rules.step_table.clone()
         steps[:, 4:] = torch.tensor(order).argsort()[steps[:, 4:]]
-        symbols = torch.arange(self.rules.root + 2)
-        first_steps = torch.searchsorted(steps[:, 0].contiguous(), symbols, out_int32=True)
-        self.steps, self.first_steps = steps.to(self.device), first_steps.to(self.device)
+        self.steps, self.first_steps = steps.to(self.device), self.rules.first_steps.to(self.device)
 
     def _plan_products(self, unary: Tensor, word_pairs: Tensor) -> None:
         """A panel's rows are its binary rules, those over two words last, then its unary rules."""

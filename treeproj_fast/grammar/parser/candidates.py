@@ -19,15 +19,15 @@ type Guides = Sequence[Tensor] | None
 
 
 def prune(
-    pcfg: Pcfg, tokens: Tokens, pruning: Pruning | None, guides: Guides = None
+    pcfg: Pcfg, tokens: Tokens, pruning: Pruning | None, device: torch.device, guides: Guides = None
 ) -> list[np.ndarray]:
     """Each sentence's anchor keys. They may hold no whole tree."""
     threshold, limit = (pruning.threshold, pruning.anchors_a_word) if pruning else (0.0, None)
     scores, potentials = tokens.candidate_scores, None
     if spans := tokens.spans:
-        potentials = (spans.trust * spans.odds.detach()).clamp_(_LEAST, _MOST).cpu()
+        potentials = (spans.trust * spans.odds.detach()).clamp_(_LEAST, _MOST)
         scores = spans.trust * scores if tokens.reading else scores
-    return pcfg.prune(scores, tokens.lengths, threshold, guides, limit, potentials)[0]
+    return pcfg.prune(scores, tokens.lengths, threshold, guides, limit, potentials, device)[0]
 
 
 def attempts(pruning: Pruning | None, guides: Guides) -> Iterator[tuple[Pruning | None, Guides]]:

@@ -343,7 +343,7 @@ class Grammar(Product):
         self, tokens: Tokens, pruning: Pruning | None, guides: Guides = None
     ) -> list[np.ndarray]:
         """Coarse to fine: the k best are the first member's, among what the threshold leaves."""
-        anchors = prune(self.pcfg, tokens, pruning, guides)
+        anchors = prune(self.pcfg, tokens, pruning, self.device, guides)
         if not (pruning and pruning.k_best):
             return anchors
         with torch.no_grad():

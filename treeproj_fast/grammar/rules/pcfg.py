@@ -10,58 +10,22 @@ import torch
 from torch import Tensor
 
 from treeproj_fast import kernels
-from treeproj_fast.batching import offset_tensor, run_sums
-from treeproj_fast.grammar.rules.ruleset import (
-    ROOT,
-    Kind,
-    Rule,
-    RuleSet,
-    Symbol,
-    int_table,
-)
+from treeproj_fast.batching import offset_tensor, ranges, run_sums, starts_of
+from treeproj_fast.grammar.rules.coarse_tables import CoarseTables
+from treeproj_fast.grammar.rules.ruleset import ROOT, Rule, RuleSet, Symbol
 
 _ANCHORS_PER_WORD = 1500
 _MOST_ANCHORS = 20_000_000
 _MOST_ROOM = 8
+_CPU = torch.device("cpu")
 
 
 class Pcfg:
-    """A weight for each rule of ``rules``. It runs on the CPU, where forests are laid out."""
+    """A weight for each rule of ``rules``."""
 
     def __init__(self, rules: RuleSet, weights: Tensor) -> None:
         self.rules, self.weights = rules, weights
-        of_rule = weights.tolist()
-        step_weights = []
-        unary: dict[tuple[int, int], float] = {}
-        pairs: dict[tuple[int, int], list[tuple[int, float]]] = {}
-        for parent, kind, left, right, rule, inner_rule in rules.steps:
-            weight = 1.0 if kind == Kind.LEXICAL else of_rule[rule]
-            weight *= of_rule[inner_rule] if kind == Kind.CHAIN else 1.0
-            step_weights.append(weight)
-            if kind == Kind.BINARY:
-                pairs.setdefault((left, right), []).append((parent, weight))
-            elif kind == Kind.UNARY:
-                unary[parent, left] = weight
-        # Neighbours then run loops of equal length, and seldom wait on the same sum.
-        links = sorted(unary, key=lambda link: (link[0] + link[1]) % len(rules.symbols))
-        link_weights = [unary[link] for link in links]
-        records = []
-        for left, right in sorted(
-            pairs, key=lambda pair: (pair[0] in rules.wide, pair[1] in rules.wide, len(pairs[pair]))
-        ):
-            parents = pairs[left, right]
-            wide = left in rules.wide, right in rules.wide
-            records.append((left, right, *wide, len(links), len(parents)))
-            links += [(parent, 0) for parent, _ in parents]
-            link_weights += [weight for _, weight in parents]
-        self._tables: dict[str, Tensor | int] = {
-            "steps": rules.step_table,
-            "step_weights": torch.tensor(step_weights),
-            "pairs": int_table(records, 6),
-            "links": int_table(links, 2),
-            "link_weights": torch.tensor(link_weights),
-            "unary_links": len(unary),
-        }
+        self._tables: dict[torch.device, CoarseTables] = {}
 
     @classmethod
     def counted(
@@ -94,13 +58,15 @@ class Pcfg:
         span_scores: Sequence[Tensor] | None = None,
         limit: int | None = None,
         potentials: Tensor | None = None,
+        device: torch.device = _CPU,
     ) -> tuple[list[np.ndarray], Tensor]:
         """Each sentence's anchor keys with a posterior above ``threshold``, and its log Z.
 
         ``lexical`` is [tokens, tags] log weights. ``span_scores`` has an [n, n] tensor a sentence,
         whose [i, j] is added to the log weight of each tree with that span. The threshold rises
         for a sentence that would keep over ``limit`` anchors a word. ``potentials`` is
-        [spans, symbols], added to the log weight for each such node.
+        [spans, symbols], added to the log weight for each such node. The work runs on ``device``,
+        and the keys are on the host, where forests are laid out.
         """
         peaks = lexical.amax(1, keepdim=True).nan_to_num(neginf=0.0)
         weights = torch.zeros(len(lexical), len(self.rules.symbols))
@@ -110,20 +76,26 @@ class Pcfg:
             padded = torch.zeros(len(lengths), longest, longest)
             for target, scores in zip(padded, span_scores):
                 target[: len(scores), : len(scores)] = scores
-        counts, log_inside = torch.empty(len(lengths), dtype=torch.int64), torch.empty(len(lengths))
-        room = [_ANCHORS_PER_WORD * length for length in lengths]
+        if device not in self._tables:
+            self._tables[device] = CoarseTables(self.rules, self.weights, device)
+        tables, sizes = self._tables[device], np.array(lengths)
+        homes = offset_tensor(tables.floats_needed(sizes))
+        counts = torch.empty(len(lengths), 2, dtype=torch.int64, device=device)
+        log_inside = torch.empty(len(lengths), device=device)
+        given = {"lexical": weights, "span_scores": padded, "potentials": potentials}
+        given |= {"tokens": offset_tensor(sizes), "spans": offset_tensor(sizes * (sizes + 1) // 2)}
+        given = {name: own.to(device) for name, own in given.items() if own is not None}
+        if kernels.runs_gpu_bodies(device):
+            given["workspace"] = log_inside.new_empty(int(homes[-1]))
+        room = _ANCHORS_PER_WORD * sizes
         while True:
-            capacities = offset_tensor(room)
-            anchors = torch.empty(sum(room), dtype=torch.int64)
+            anchors = counts.new_empty(int(room.sum()))
             kernels.run(
                 "prune",
-                **self._tables,
-                lexical=weights,
-                span_scores=padded,
-                potentials=potentials,
-                tokens=offset_tensor(lengths),
-                spans=offset_tensor([n * (n + 1) // 2 for n in lengths]),
-                capacities=capacities,
+                **tables.fields,
+                **given,
+                homes=homes.to(device),
+                capacities=offset_tensor(room).to(device),
                 longest=longest,
                 threshold=threshold,
                 limit=limit or 0,
@@ -131,14 +103,16 @@ class Pcfg:
                 counts=counts,
                 log_inside=log_inside,
             )
-            if bool((counts <= torch.tensor(room)).all()):
+            found, ordered = counts.cpu().numpy().T
+            if (found <= room).all():
                 break
-            room = counts.tolist()
-            if sum(room) > _MOST_ANCHORS:
+            room = found.copy()
+            if room.sum() > _MOST_ANCHORS:
                 raise ValueError(
-                    f"a threshold of {threshold} keeps {sum(room):,} anchored rules, too many for "
+                    f"a threshold of {threshold} keeps {room.sum():,} anchored rules, too many for "
                     "memory; raise it, or use exact mode"
                 )
-        keys = anchors.numpy()
-        kept = [keys[at : at + n].copy() for at, n in zip(capacities.tolist(), counts.tolist())]
-        return kept, log_inside + run_sums(peaks[:, 0], lengths)
+        written = torch.from_numpy(ranges(starts_of(room), found)).to(device)
+        each = np.split(anchors.index_select(0, written).cpu().numpy(), found.cumsum()[:-1])
+        kept = [np.unique(own) if len(own) > n else own.copy() for own, n in zip(each, ordered)]
+        return kept, log_inside + run_sums(peaks[:, 0], lengths).to(device)

@@ -81,6 +81,8 @@ class RuleSet:
         self.tag_symbols, self.wide = torch.tensor(self.tags), self._wide_symbols()
         self.steps = self._steps()
         self.step_table = int_table(self.steps, len(Step._fields))
+        parents = self.step_table[:, 0].bincount(minlength=len(self.symbols))
+        self.first_steps = offset_tensor(parents).int()
         self._lay_out()
 
     def with_components(self, sizes: Sequence[int]) -> "RuleSet":
