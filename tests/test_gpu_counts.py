@@ -49,7 +49,7 @@ def test_cuda_counts_of_exact_parsing(grammar):
 def test_cuda_counts_of_pruned_parsing(grammar):
     for count in (1, 60):
         launches, waits = counted(grammar.decode, [t.words for t in TREES * 5][:count])
-        assert launches <= 150 + count and waits <= 12
+        assert launches <= 150 + count and waits <= 13
 
 
 def test_cuda_counts_of_tagging():

@@ -142,6 +142,7 @@ def test_trees_are_those_of_the_charts(device, monkeypatch, causal, decoder):
 @pytest.mark.parametrize("distance", ["cosine", "euclidean"])
 def test_bf16_rounds_the_charts_and_keeps_the_trees(monkeypatch, decoder, distance):
     monkeypatch.setattr(projector_module, "bf16_pays", lambda device: True)
+    monkeypatch.setattr(engine, "_LEAST_BF16_ROWS", 0)
     exact, sentences = paper(tp.kernels.resolve_device(None)), corpus(60)
     rough = tp.Projector(exact.model, exact.tokenizer, precision="bf16")
     errors = [(a - b).abs().max() for a, b in zip(rough.charts(sentences), exact.charts(sentences))]
@@ -150,11 +151,26 @@ def test_bf16_rounds_the_charts_and_keeps_the_trees(monkeypatch, decoder, distan
     assert rough.parse(sentences, **options) == exact.parse(sentences, **options)
 
 
-def test_bf16_is_float32_where_it_would_be_slower(monkeypatch):
-    monkeypatch.setattr(projector_module, "bf16_pays", lambda device: False)
-    exact = paper()
+def test_bf16_leaves_little_to_float32(monkeypatch):
+    monkeypatch.setattr(projector_module, "bf16_pays", lambda device: True)
+    rows, measure, exact = {False: 0, True: 0}, engine.measure, paper()
+
+    def counting(passes, *arguments):
+        spans, rough = arguments[-2:]
+        rows[rough] += spans.rows(passes.group)
+        return measure(passes, *arguments)
+
+    monkeypatch.setattr(engine, "measure", counting)
+    tp.Projector(exact.model, exact.tokenizer, precision="bf16").parse(corpus(300))
+    assert 0 < rows[False] < 0.15 * rows[True]
+
+
+@pytest.mark.parametrize(("has_units", "count"), [(False, 300), (True, 3)])
+def test_bf16_is_float32_where_it_would_be_slower(monkeypatch, has_units, count):
+    monkeypatch.setattr(projector_module, "bf16_pays", lambda device: has_units)
+    exact, sentences = paper(), corpus(count)
     rough = tp.Projector(exact.model, exact.tokenizer, precision="bf16")
-    assert_same_charts(rough.charts(tiny.SENTENCES), exact.charts(tiny.SENTENCES), tolerance=0)
+    assert_same_charts(rough.charts(sentences), exact.charts(sentences), tolerance=0)
 
 
 def test_a_grid_equals_separate_calls():

@@ -18,6 +18,8 @@ from treeproj_fast.projection.routes import Opened
 from treeproj_fast.projection.scores import tree_scores
 from treeproj_fast.projection.search import Need, RoundingError, Search
 
+_LEAST_BF16_ROWS = 4000
+
 type Progress = Callable[[int], object]
 """Called with the number of sentences just finished."""
 
@@ -46,6 +48,13 @@ class Request(NamedTuple):
             return "chart and tree"
         return "scored tree" if self.score else "tree"
 
+    def repays_bf16(self, sentences: Sequence[Tokenized], causal: bool) -> bool:
+        """Whether there are rows enough to pay for rounding the weights and measuring the error."""
+        is_whole = self.need.startswith("chart") or self.options.decoder == "cky"
+        sizes = (sentence.bounds[-1] - sentence.bounds[0] for sentence in sentences)
+        rows = (n * n * (0.5 if causal else n / 6 + 1.5 if is_whole else 1) for n in sizes)
+        return sum(rows) >= _LEAST_BF16_ROWS
+
 
 class Engine:
     """Serves one request."""
@@ -61,7 +70,9 @@ class Engine:
         distance = request.options.distance
         # How rounding moves a user's own distance is unknown, so that is computed in float32.
         self._rounding = {
-            threshold: RoundingError(distance) if bf16 and isinstance(distance, str) else None
+            threshold: RoundingError(distance, request.tree)
+            if bf16 and isinstance(distance, str)
+            else None
             for threshold in self._layers_at
         }
 

@@ -76,8 +76,8 @@ class Projector:
     """Tree projections of a live model, which is read anew in each call and left as it was.
 
     ``tokenizer`` is a Hugging Face one or a function ``f(text, add_special_tokens=True) -> ids``.
-    With ``precision="bf16"`` matrix products are in bfloat16 where the device has units for it,
-    and close splits are decided again in float32. ``memory_budget`` is in bytes, beyond the model.
+    With ``precision="bf16"`` matrix products are in bfloat16 where that is quicker, and close
+    splits are decided again in float32. ``memory_budget`` is in bytes, beyond the model.
     ``add_bos`` puts a causal model's BOS in front when its tokenizer adds none.
 
     Sentences are strings (split on white space), lists of words, ``Text`` or trees. ``context`` is
@@ -387,8 +387,9 @@ class Projector:
             return [], {setting: [] for setting in settings}
         device = self._live.device
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            request, causal = Request(settings, options, **wanted), opened.runner.anatomy.causal
             bf16 = self.precision == "bf16" and bf16_pays(device)
-            engine = Engine(opened, Request(settings, options, **wanted), bf16)
+            engine = Engine(opened, request, bf16 and request.repays_bf16(tokens, causal))
             return tokens, engine.run(tokens, progress)
 
     def _open(

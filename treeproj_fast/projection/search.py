@@ -21,36 +21,37 @@ _RULED_OUT = 1e30
 _CALIBRATION_SPANS = 64
 # The turns of csrc/charts/frontier.h.
 _LAST_TURN, _NEVER = 8, 255
-_ERROR_MARGIN = 1.5
+# Times the mean error. A choice hangs on four spans, whose errors seldom all point one way.
+_ERROR_MARGIN = 2.0
 
 
 class RoundingError:
-    """A bound on what bf16 products change in a distance, from a sample measured both ways."""
+    """What bf16 products are likely to change in a distance, from a sample measured both ways."""
 
-    def __init__(self, distance: str) -> None:
+    def __init__(self, distance: str, matters: bool) -> None:
+        """It ``matters`` only to a choice of trees."""
         self._cosine = distance == "cosine"
-        self._factor: Tensor | None = None
+        self._factor: Tensor | float | None = None if matters else 0.0
 
     def bound(self, group: Group, spans: Spans, rough: Tensor, measure: Measure) -> Tensor:
-        if self._cosine:  # d = |u - v|^2 / 2 moves by |u - v| times the error of v
-            scale = rough.sqrt() + 0.25 * rough.sqrt().mean(1, keepdim=True) + 1e-6
-        else:
-            scale = group.upload(np.sqrt(spans.tokens(group).count, dtype=np.float32))
-            scale = scale.expand_as(rough)
+        # The errors of a span's tokens are independent, so their sum's grows with this.
+        scale = group.upload(np.sqrt(spans.tokens(group).count, dtype=np.float32)).expand_as(rough)
+        if self._cosine:  # d = |u - v|^2 / 2 moves by |u - v| times the error of the unit vector v
+            scale = (rough.sqrt() + 0.25 * rough.sqrt().mean(1, keepdim=True) + 1e-6) / scale
         factor = self._factor
         if factor is None:
             count = len(spans.start)
             sample = np.unique(np.linspace(0, count - 1, _CALIBRATION_SPANS).astype(np.int64))
             picked = group.upload(sample)
             errors = (measure(spans.take(sample), False) - rough[:, picked]).abs()
-            factor = _ERROR_MARGIN * (errors / scale[:, picked]).amax(1, keepdim=True)
+            factor = _ERROR_MARGIN * (errors / scale[:, picked]).mean(1, keepdim=True)
             if count >= _CALIBRATION_SPANS:
                 self._factor = factor
         return factor * scale
 
 
 class Search:
-    """Each span's SCI at each layer is known to lie between ``lower`` and ``upper``.
+    """Each span's SCI at each layer is taken to lie between ``lower`` and ``upper``.
 
     With ``rounding``, spans are first computed in bf16, and again in float32 where a choice of
     split hangs on the difference. ``wave_rows`` is the fixed cost of a wave, in rows.
