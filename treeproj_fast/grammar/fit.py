@@ -24,7 +24,8 @@ from treeproj_fast.resuming import optimiser_state, repeatable, restore_optimise
 EM_STEPS_AN_EPOCH = 10
 _EM_BATCH = 2048
 _WARM_UP = 30
-_WORDS_UNTRIMMED = 800  # in fine-tuning, each leaves megabytes of holes in the heap
+# In fine-tuning each word leaves a megabyte of holes in the heap, and half as much on the way back.
+_WORDS_UNTRIMMED = 1000
 _POOLED_BATCHES = 8  # sorted by length together, for a network that pads them
 # Where the gold analysis has no rival, loss and gradient are rounding error. Adam would scale that
 # up to whole steps, all in one direction, until the weights overflow.
@@ -204,11 +205,12 @@ class _Adam:
     def run_epoch(self, epoch: int, advance: Callable[[int], object]) -> float:
         total, count = 0.0, 0
         for step, indices in enumerate(self._batches(), epoch * self.epoch_steps):
-            self._make_room(sum(self.lengths[at] for at in indices.tolist()))
+            self._make_room(words := sum(self.lengths[at] for at in indices.tolist()))
             pace = min((step + 1) / min(_WARM_UP, self.steps / 4), 1, 1.5 * (1 - step / self.steps))
             for group in self.optimiser.param_groups:
                 group["lr"] = group["peak"] * pace
             for member, loss in zip(self.lesson.modules, self.lesson.losses(indices.tolist())):
+                self._make_room(words // 2)
                 if not loss.abs() < _ROUNDING:
                     loss.backward()
                 sums = [p.grad.sum() for p in member.parameters() if p.grad is not None]
