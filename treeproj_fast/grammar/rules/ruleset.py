@@ -77,6 +77,7 @@ class RuleSet:
     def __init__(self, symbols: Sequence[Symbol], rules: Sequence[Rule], tags: Sequence[int]):
         self.symbols, self.rules, self.tags = tuple(symbols), tuple(rules), tuple(sorted(tags))
         self.root = len(self.symbols) - 1
+        self.numbers = {rule[:2]: at for at, rule in enumerate(self.rules)}
         self._check()
         self.tag_symbols, self.wide = torch.tensor(self.tags), self._wide_symbols()
         self.steps = self._steps()
@@ -97,7 +98,7 @@ class RuleSet:
     def _check(self) -> None:
         if not any(rule.parent == self.root for rule in self.rules) or not self.tags:
             raise ValueError("a grammar needs a root rule and a lexical rule")
-        if len({rule[:2] for rule in self.rules}) < len(self.rules):
+        if len(self.numbers) < len(self.rules):
             raise ValueError("a rule is listed twice")
         for parent, children, components in self.rules:
             if not 0 < components <= MAX_COMPONENTS:

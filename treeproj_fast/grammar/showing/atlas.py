@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from treeproj_fast.grammar.parser.grammar import Grammar
-from treeproj_fast.grammar.parser.vectors import Mixture, Slot, rule_mixture, word_mixtures
+from treeproj_fast.grammar.parser.vectors import Mixture, Slot, rule_mixtures, word_mixtures
 from treeproj_fast.grammar.weights.gaussians import NEUTRAL_SIGMA, MixtureGrammar
 from treeproj_fast.grammar.weights.listed import ListedGrammar
 
@@ -75,8 +75,9 @@ class Space:
         spread = NEUTRAL_SIGMA**2 * torch.eye(size, dtype=torch.float64).expand(count, -1, -1)
         gains: list[list[tuple[float, str]]] = [[] for _ in range(count)]
         for name, uses, log_weight, slot in self.contexts:
-            overlaps = slot.meet(Slot(self.centres, spread))[0] + log_weight[:, None]
-            preferred = (overlaps.logsumexp(0) + shares.log()).softmax(0) - shares
+            overlaps = slot.take((slice(None), None)).meet(Slot(self.centres, spread))[0]
+            totals = (overlaps + log_weight[:, None]).logsumexp(0)
+            preferred = (totals + shares.log()).softmax(0) - shares
             for own, gain in zip(gains, preferred.tolist()):
                 own += [(gain * uses**0.5, name)] * (gain > 0.01)
         return [[name for _, name in sorted(own, reverse=True)] for own in gains]
@@ -106,7 +107,7 @@ class Atlas:
         points, contexts = defaultdict[int, list[Point]](list), defaultdict[int, list](list)
         self._accepted: dict[int, dict[tuple, float]] = defaultdict(lambda: defaultdict(float))
         for at, ((parent, children, _), uses) in enumerate(zip(rules.rules, rule_uses)):
-            mixture = rule_mixture(member, at)
+            mixture = rule_mixtures(member, [at])
             points[parent] += _points(self._text(children), uses, mixture)
             for side, (child, slot) in enumerate(zip(children, mixture.children)):
                 others = (*children[:side], None, *children[side + 1 :])
@@ -169,6 +170,7 @@ def _words(grammar: Grammar, member: MixtureGrammar) -> list[tuple[int, str, flo
     for symbol, own in counts.items():
         common = own.most_common(_WORDS_A_TAG)
         tokens = grammar.encode([[word] for word, _ in common])
-        mixtures = word_mixtures(member, tokens, [symbol] * len(common))
+        weights, slots, _ = word_mixtures(member, tokens, [symbol] * len(common))
+        mixtures = [Mixture(each, slots.take(at), []) for at, each in enumerate(weights)]
         found += [(symbol, w, n / own.total(), each) for (w, n), each in zip(common, mixtures)]
     return found
