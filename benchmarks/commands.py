@@ -47,8 +47,12 @@ def text_file(folder: Path, sentences: Sequence[Sequence[str]]) -> Path:
 def time_start_up(report: Report, folder: Path, command: Sequence[object], imports: str) -> None:
     """``command`` ends with the model. The best of three, taken in turn."""
     file = text_file(folder, [["the", "old", "man", "sold", "the", "boat"]])
+    treeproj(*command, file)  # fetches the model; after that the hub is not asked, or timed
     times = [
-        (treeproj(*command, file).seconds, run(sys.executable, "-c", imports).seconds)
+        (
+            treeproj(*command, file, HF_HUB_OFFLINE="1").seconds,
+            run(sys.executable, "-c", imports).seconds,
+        )
         for _ in range(3)
     ]
     ours, theirs = map(min, zip(*times))

@@ -65,6 +65,16 @@ def test_the_threshold_can_be_tuned_at_each_checkpoint(finished, tmp_path):
         assert point["t_parseval"] == pytest.approx(max(tuning.t_parseval.values()))
 
 
+@pytest.mark.parametrize(
+    "command", ["baselines {}", f"perturb {RUN} {{}}", f"dynamics {RUN} {{}} --out of-{{}}"]
+)
+def test_a_broken_tree_is_an_error_unless_skipped(study, command):
+    Path("broken.trees").write_text(Path("gold.trees").read_text() + "(X (X a b) c\n")
+    broken, clean = (command.replace("{}", name) for name in ("broken.trees", "gold.trees"))
+    assert "broken.trees, line" in study(broken)
+    assert study(f"{broken} --skip-bad --json") == study(f"{clean} --json")
+
+
 def test_all_resumes_in_a_moved_folder_without_training(study, finished):
     assert study("all cogs --data data --out . --preset tiny --json") == finished[1]
     assert study.stderr == ""

@@ -74,7 +74,6 @@ Rate = Annotated[float | None, _option("The peak learning rate. Default: the pre
 @app.command("data")
 def export(dataset: Dataset, data: Data, out: Out) -> None:
     """Write a data set's train.tsv, val.tsv, gen.tsv and gold.trees, as the studies use them."""
-
     write_task(load_task(dataset, data), out)
 
 
@@ -131,12 +130,13 @@ def dynamics(
     sample: Sample = None,
     device: Device = None,
     encoding: shared.Encoding = "utf-8",
+    skip_bad: shared.SkipBad = False,
     as_json: shared.Json = False,
 ) -> None:
     """t_score and t_parseval over training, plotted in OUT/dynamics.png."""
-
     Outputs(out).require_free(["dynamics.png"])
     options: dict[str, Any] = {"sample": sample, "encoding": encoding, "device": device}
+    options["skip_bad"] = skip_bad
     points = over_training.dynamics(
         models, gold, out, thresholds, per_checkpoint=per_checkpoint, **options
     )
@@ -157,12 +157,19 @@ def generalise(
     sample: Sample = None,
     device: Device = None,
     encoding: shared.Encoding = "utf-8",
+    skip_bad: shared.SkipBad = False,
     as_json: shared.Json = False,
 ) -> None:
     """Correlate generalisation with in-domain accuracy, t_score and t_parseval."""
-
     points = over_training.dynamics(
-        models, gold, out, thresholds, sample=sample, encoding=encoding, device=device
+        models,
+        gold,
+        out,
+        thresholds,
+        sample=sample,
+        encoding=encoding,
+        skip_bad=skip_bad,
+        device=device,
     )
     if accuracies:
         points = generalisation.with_accuracies(points, accuracies, encoding)
@@ -180,11 +187,12 @@ def probe(
     seed: Seed = 0,
     device: Device = None,
     encoding: shared.Encoding = "utf-8",
+    skip_bad: shared.SkipBad = False,
     as_json: shared.Json = False,
 ) -> None:
     """Train a probe on each model, and set its held-out F1 beside the projection's."""
     recipe = _changed(get_preset(preset, "cogs").probe, steps=steps, seed=seed)
-    sentences = _read(gold, sample, seed, encoding, "trees")
+    sentences = _read(gold, sample, seed, encoding, "trees", skip_bad)
 
     measure = functools.partial(measures.probe_row, recipe=recipe)
     rows = _each(models, gold, sentences, threshold, device, measure)
@@ -201,11 +209,12 @@ def perturb(
     seed: Seed = 0,
     device: Device = None,
     encoding: shared.Encoding = "utf-8",
+    skip_bad: shared.SkipBad = False,
     format: shared.Format = None,
     as_json: shared.Json = False,
 ) -> None:
     """Compare noise inside a word's constituent with noise as far away outside it."""
-    sentences = _read(file, sample, seed, encoding, format)
+    sentences = _read(file, sample, seed, encoding, format, skip_bad)
 
     measure = functools.partial(perturbation_row, variance=variance, seed=seed)
     _show({"perturbation": _each(models, file, sentences, threshold, device, measure)}, as_json)
@@ -222,11 +231,12 @@ def assumption(
     seed: Seed = 0,
     device: Device = None,
     encoding: shared.Encoding = "utf-8",
+    skip_bad: shared.SkipBad = False,
     format: shared.Format = None,
     as_json: shared.Json = False,
 ) -> None:
     """Check Assumption 1, and give the bound of Theorem 1."""
-    sentences = _read(file, sample, seed, encoding, format)
+    sentences = _read(file, sample, seed, encoding, format, skip_bad)
 
     measure = functools.partial(assumption_row, spans=spans, contexts=contexts, seed=seed)
     _show({"assumption": _each(models, file, sentences, threshold, device, measure)}, as_json)
@@ -240,11 +250,11 @@ def baselines(
     seed: Seed = 0,
     device: Device = None,
     encoding: shared.Encoding = "utf-8",
+    skip_bad: shared.SkipBad = False,
     as_json: shared.Json = False,
 ) -> None:
     """Table 3: projections against random, left- and right-branching trees."""
-
-    sentences = _read(gold, None, seed, encoding, "trees")
+    sentences = _read(gold, None, seed, encoding, "trees", skip_bad)
     trees = [sentence.tree for sentence in sentences if sentence.tree is not None]
     projected: list[Tree] | None = None
     if model:
@@ -284,10 +294,14 @@ def _changed(recipe: Recipe, **fields: Any) -> Recipe:
 
 
 def _read(
-    file: str | Path, count: int | None, seed: int, encoding: str, format: str | None
+    file: str | Path,
+    count: int | None,
+    seed: int,
+    encoding: str,
+    format: str | None,
+    skip_bad: bool,
 ) -> list[Sentence]:
-
-    sentences = shared.read_input(str(file), encoding, format)
+    sentences = shared.read_input(str(file), encoding, format, skip_bad=skip_bad)
     if not sentences:
         raise ValueError(f"{file} holds no sentence")
     if count is None:
@@ -297,7 +311,6 @@ def _read(
 
 
 def _require_tokens(projector: "Projector", file: str | Path, sentences: list[Sentence]) -> None:
-
     for sentence, tokens in zip(sentences, projector.tokenize(_given(sentences))):
         if isinstance(tokens, SentenceError):
             raise ValueError(located(file, sentence.line, tokens.reason))
@@ -315,7 +328,6 @@ def _each(
     device: str | None,
     measure: Callable[["Projector", list[Any], int], Row],
 ) -> list[Row]:
-
     rows = []
     for source, projector in each_model(models, device):
         _require_tokens(projector, file, sentences)

@@ -24,6 +24,7 @@ def dynamics(
     per_checkpoint: bool = False,
     sample: int | None = None,
     encoding: str = "utf-8",
+    skip_bad: bool = False,
     device: str | None = None,
 ) -> list[Row]:
     """A row a checkpoint, from a sweep in ``out`` over the treebank ``gold``.
@@ -41,6 +42,7 @@ def dynamics(
         layers=[-1],
         sample=sample,
         encoding=encoding,
+        skip_bad=skip_bad,
         device=device,
     )
     planned = sweep.plan(configure())
