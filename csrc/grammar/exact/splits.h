@@ -1,7 +1,7 @@
 // One width of the unpruned chart: sums[c] = sum over splits of left[c] * right[c], and back.
 //
-// Only a rule with two wide children has more than one split. The slots of those rules are
-// copied side by side into `pairs`, so that the cubic loop reads memory in order.
+// The slots that binary rules read of a span are copied into the order of their components, so
+// that the cubic loop reads memory in order.
 #pragma once
 
 #include "grammar/exact/chart.h"
@@ -13,32 +13,52 @@ struct Component {
   Int rule, parent, row, left_column, right_column;
 };
 
+// A value for each component: for when a span is the left child, and the right one.
+struct Sides {
+  float *left, *right;
+};
+
+// A wide span has only the components that can take it: first as a right child, then as a left one.
+struct SideTables {
+  View<float, 3> words;  // [tokens, 2, components]
+  View<float, 2> wide;
+};
+
 struct SplitKernel : ChartKernel {
-  // Four runs, by which children are wide: both, the right one, the left one, neither.
+  // Four runs, by which children are wide: the right one, both, the left one, neither.
   Records<Component> components;
-  Int both_end, right_end, left_end;
+  Int right_end, both_end, left_end;
   Int extent;
-  View<float, 3> pairs;  // [spans, 2, both_end]
-  View<float, 2> sums;   // [wide spans, rows]
-  TP_FIELDS_AFTER(ChartKernel, components, both_end, right_end, left_end, extent, pairs, sums)
+  View<float, 3> word_sides;
+  View<float, 2> wide_sides;
+  View<float, 2> sums;       // [wide spans, rows]
+  View<float, 2> workspace;  // [sentences, components]
+  TP_FIELDS_AFTER(ChartKernel, components, right_end, both_end, left_end, extent, word_sides,
+                  wide_sides, sums, workspace)
 
   void check() const {
     ChartKernel::check();
     require(members() == 1 && extent > 0 && extent < kMaxWords && sums.shape[0] == wide.shape[1] &&
-                both_end >= 0 && both_end <= right_end && right_end <= left_end &&
-                left_end <= components.size() && pairs.has_shape(spans(), 2, both_end),
+                right_end >= 0 && right_end <= both_end && both_end <= left_end &&
+                left_end <= components.size() && fit({word_sides, wide_sides}) &&
+                workspace.has_shape(items(), components.size()),
             "the split tables disagree");
+  }
+
+  bool fit(const SideTables& tables) const {
+    return tables.words.has_shape(tokens(), 2, components.size()) &&
+           tables.wide.has_shape(wide.shape[1], Index(both_end) + left_end - right_end);
   }
 
   void check_indices() const {
     check_spans();
     bool valid = true;
     for (Index c = 0; c < components.size(); ++c) {
-      const bool left_wide = c < both_end || (c >= right_end && c < left_end);
+      const bool left_wide = c >= right_end && c < left_end;
       valid &= within(components[c].row, 1, sums.shape[1]) &
                within(components[c].parent, 1, potentials.shape[1]) &
                within(components[c].left_column, 1, (left_wide ? wide : words).shape[2]) &
-               within(components[c].right_column, 1, (c < right_end ? wide : words).shape[2]);
+               within(components[c].right_column, 1, (c < both_end ? wide : words).shape[2]);
     }
     require(valid, "a component is out of range");
   }
@@ -50,24 +70,38 @@ struct SplitKernel : ChartKernel {
   // The components that this width has.
   TP_INLINE Index active() const { return extent == 1 ? components.size() : left_end; }
 
-  // body(first, last, left extent) for each run of components with one split.
-  template <class Body>
-  TP_BODY void each_run(Body&& body) const {
-    body(both_end, right_end, 0);
-    body(right_end, active(), extent - 1);
+  TP_INLINE Sides sides_of(const SideTables& tables, Index span) const {
+    if (span < tokens()) return {tables.words.row(span, 0), tables.words.row(span, 1)};
+    float* row = tables.wide.row(span - tokens());
+    return {row + both_end - right_end, row};
+  }
+  TP_INLINE Sides inside_of(Index span) const { return sides_of({word_sides, wide_sides}, span); }
+
+  // body(cursor) over the components that can split with a left child of this extent. A lane has
+  // the same ones at every split.
+  template <class Team>
+  TP_BODY void each_at_split(Team& team, Index left, auto&& body) const {
+    const Index first = left > 0 ? right_end : 0, end = left == extent - 1 ? active() : both_end;
+    const Index shift = first - first % team.lanes();
+    team.across(end - shift, [&](auto at) {
+      if ((at.index += shift) >= first) body(at);
+    });
+  }
+
+  // body(value, its column of the chart) over the sides of the spans one narrower than this width.
+  template <class Team>
+  TP_BODY void each_slot(Team& team, const SideTables& tables, Index span, auto&& body) const {
+    const Sides sides = sides_of(tables, span);
+    const Index first = extent == 1 ? 0 : right_end;
+    team.each(active() - first,
+              [&](Index i) { body(sides.left[first + i], components[first + i].left_column); });
+    team.each(extent == 1 ? active() : both_end,
+              [&](Index c) { body(sides.right[c], components[c].right_column); });
   }
 };
 
 struct SplitSums : SplitKernel {
   static constexpr const char* kName = "split_sums";
-
-  View<float, 2> workspace;  // [sentences, components]
-  TP_FIELDS_AFTER(SplitKernel, workspace)
-
-  void check() const {
-    SplitKernel::check();
-    require(workspace.has_shape(items(), components.size()), "workspace has the wrong shape");
-  }
 
   template <class Team>
   TP_BODY void run(Team& team, Index sentence) const {
@@ -76,10 +110,8 @@ struct SplitSums : SplitKernel {
     for (Index start = 0; count > 0 && start <= count; ++start) {
       const Index span = first_spans(sentence, extent - 1) + start;
       const float* row = row_of(0, span);
-      float *left = pairs.row(span, 0), *right = pairs.row(span, 1);
-      team.each(both_end, [&](Index c) {
-        left[c] = row[components[c].left_column], right[c] = row[components[c].right_column];
-      });
+      each_slot(team, {word_sides, wide_sides}, span,
+                [&](float& value, Int column) { value = row[column]; });
     }
     team.sync();
     for (Index start = 0; start < count; ++start) sum_span(team, sentence, start);
@@ -94,25 +126,14 @@ struct SplitSums : SplitKernel {
     for (Index k = 0; k < extent; ++k) {
       common = larger(common, exponent(children(sentence, start, extent, k)));
     }
+    team.each(active(), [&](Index c) { own[c] = 0.0f; });
     for (Index k = 0; k < extent; ++k) {
       const Children pair = children(sentence, start, extent, k);
-      const float *left = pairs.row(pair.left, 0), *right = pairs.row(pair.right, 1);
+      const float *left = inside_of(pair.left).left, *right = inside_of(pair.right).right;
       const float factor = power_of_two(exponent(pair) - common);
-      team.across(both_end, [&](auto at) {
-        const auto product = at(left) * factor * at(right);
-        at.put(own, k ? at(own) + product : product);
-      });
+      each_at_split(team, k,
+                    [&](auto at) { at.put(own, at(own) + at(left) * factor * at(right)); });
     }
-    each_run([&](Index first, Index last, Index k) {
-      const Children pair = children(sentence, start, extent, k);
-      const float *left = row_of(0, pair.left), *right = row_of(0, pair.right);
-      const float factor = power_of_two(exponent(pair) - common);
-      team.each(last - first, [&](Index i) {
-        const Component component = components[first + i];
-        own[first + i] = left[component.left_column] * factor * right[component.right_column];
-      });
-    });
-    team.sync();
     const float* potential = potentials.row(span);
     team.each(active(), [&](Index c) { own[c] *= potential[components[c].parent]; });
     team.sync();
@@ -133,20 +154,18 @@ struct SplitGradients : SplitKernel {
 
   View<const float, 2> outers;  // [spans of this width, rows]
   Int first_outer;              // the span in its first row
-  View<float, 2> workspace;     // [sentences, both_end]
   // These start as zeros.
   View<float, 2> words_outside, wide_outside;
-  View<float, 3> pairs_outside;
+  View<float, 3> word_sides_outside;
+  View<float, 2> wide_sides_outside;
   View<float, 2> posteriors;  // [spans of this width, rules], over all splits
-  TP_FIELDS_AFTER(SplitKernel, outers, first_outer, workspace, words_outside, wide_outside,
-                  pairs_outside, posteriors)
+  TP_FIELDS_AFTER(SplitKernel, outers, first_outer, words_outside, wide_outside, word_sides_outside,
+                  wide_sides_outside, posteriors)
 
   void check() const {
     SplitKernel::check();
-    require(outers.shape[1] == sums.shape[1] && workspace.has_shape(items(), both_end) &&
-                words_outside.has_shape(tokens(), words.shape[2]) &&
-                wide_outside.has_shape(wide.shape[1], wide.shape[2]) &&
-                pairs_outside.has_shape(spans(), 2, both_end) &&
+    require(outers.shape[1] == sums.shape[1] && words_outside.has_shape(tokens(), words.shape[2]) &&
+                wide_outside.has_shape(wide.shape[1], wide.shape[2]) && fit(outer_sides()) &&
                 posteriors.shape[0] == outers.shape[0],
             "an output has the wrong shape");
   }
@@ -170,15 +189,14 @@ struct SplitGradients : SplitKernel {
     for (Index start = 0; start < count; ++start) pass_down(team, sentence, start);
     for (Index start = 0; count > 0 && start <= count; ++start) {
       const Index span = first_spans(sentence, extent - 1) + start;
-      const float *left = pairs_outside.row(span, 0), *right = pairs_outside.row(span, 1);
       float* row = outside_of(span);
-      team.each(both_end, [&](Index c) {
-        row[components[c].left_column] = left[c], row[components[c].right_column] = right[c];
-      });
+      each_slot(team, outer_sides(), span, [&](float value, Int column) { row[column] = value; });
     }
   }
 
  private:
+  TP_INLINE SideTables outer_sides() const { return {word_sides_outside, wide_sides_outside}; }
+
   TP_INLINE float* outside_of(Index span) const {
     return span < tokens() ? words_outside.row(span) : wide_outside.row(span - tokens());
   }
@@ -205,34 +223,20 @@ struct SplitGradients : SplitKernel {
     team.sync();
     team.each(active(), [&](Index c) {
       const Component component = components[c];
-      values[component.row] = outer[component.row] * potential[component.parent];
-      if (c < both_end) packed[c] = values[component.row];
+      packed[c] = values[component.row] = outer[component.row] * potential[component.parent];
     });
-    team.sync();
     for (Index k = 0; k < extent; ++k) {
       const Children pair = children(sentence, start, extent, k);
-      const float *left = pairs.row(pair.left, 0), *right = pairs.row(pair.right, 1);
-      float *to_left = pairs_outside.row(pair.left, 0),
-            *to_right = pairs_outside.row(pair.right, 1);
+      const float *left = inside_of(pair.left).left, *right = inside_of(pair.right).right;
+      float* to_left = sides_of(outer_sides(), pair.left).left;
+      float* to_right = sides_of(outer_sides(), pair.right).right;
       const float factor = factor_of(pair);
-      team.across(both_end, [&](auto at) {
+      each_at_split(team, k, [&](auto at) {
         const auto share = at(packed) * factor;
         at.put(to_left, at(to_left) + share * at(right));
         at.put(to_right, at(to_right) + share * at(left));
       });
     }
-    each_run([&](Index first, Index last, Index k) {
-      const Children pair = children(sentence, start, extent, k);
-      const float *left = row_of(0, pair.left), *right = row_of(0, pair.right);
-      float *to_left = outside_of(pair.left), *to_right = outside_of(pair.right);
-      const float factor = factor_of(pair);
-      team.each(last - first, [&](Index i) {
-        const Component component = components[first + i];
-        const float share = values[component.row] * factor;
-        to_left[component.left_column] += share * right[component.right_column];
-        to_right[component.right_column] += share * left[component.left_column];
-      });
-    });
     team.sync();
   }
 };

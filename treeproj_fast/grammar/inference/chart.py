@@ -98,7 +98,8 @@ class _Pass:
         self.wide = arena.take(members, wide, plan.wide_columns)
         self.wide[..., -kernels.PADDING :] = 0
         self.sums = arena.take(members, wide, plan.rows)  # later their gradients
-        self.pairs, self.pairs_outside = arena.take(2, self.spans, 2, plan.run_ends["both_end"])
+        self.word_sides = arena.take(2, self.tokens, 2, len(plan.components))  # inside, outside
+        self.wide_sides = arena.take(2, wide, plan.wide_sides)
         self.words_outside = arena.take(self.tokens, plan.columns)
         self.wide_outside = arena.take(wide, plan.wide_columns)
         self.outers = arena.take(self.tokens, plan.rows)
@@ -132,8 +133,7 @@ class _Pass:
             _part(self.words[member], plan.columns_of(tag)).index_copy_(0, tokens, own)
         self._close(member, panel, self.words[member], slice(self.tokens))
         for extent, spans in enumerate(self.widths, 1):
-            arguments = self._split_arguments(member, extent)
-            kernels.run("split_sums", **arguments, workspace=self.workspace)
+            kernels.run("split_sums", **self._split_arguments(member, extent))
             products, chart = plan.products_at(extent), self.wide[member, spans]
             panel.multiply(products.forward, self.sums[member, spans], chart)
             self._close(member, panel, chart, self._among_all(spans))
@@ -158,7 +158,7 @@ class _Pass:
         seeds = torch.where(totals > 0, weights / totals, 0.0)
         self.roots[member] *= seeds
         words, wide = self.words_outside.zero_(), self.wide_outside.zero_()
-        self.pairs_outside.zero_()
+        word_sides, wide_sides = self.word_sides[1].zero_(), self.wide_sides[1].zero_()
         # The gradient by a log potential is its node's posterior.
         nodes = None
         if changes and self.is_biased:
@@ -180,10 +180,10 @@ class _Pass:
                 **self._split_arguments(member, extent),
                 outers=outers,
                 first_outer=spans.start + self.tokens,
-                workspace=self.workspace[:, : self.pairs.shape[2]],
                 words_outside=words,
                 wide_outside=wide,
-                pairs_outside=self.pairs_outside,
+                word_sides_outside=word_sides,
+                wide_sides_outside=wide_sides,
                 posteriors=posteriors,
             )
             if nodes is not None:
@@ -281,7 +281,9 @@ class _Pass:
             "exponents": self.exponents[member, None],
             "components": self.plan.components,
             "extent": extent,
-            "pairs": self.pairs,
+            "word_sides": self.word_sides[0],
+            "wide_sides": self.wide_sides[0],
+            "workspace": self.workspace,
             "sums": self.sums[member],
         }
 

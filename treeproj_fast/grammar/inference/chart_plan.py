@@ -11,6 +11,7 @@ from treeproj_fast.batching import offsets_of
 from treeproj_fast.grammar.rules.ruleset import Kind, RuleSet, int_table
 
 _STRIP = 16
+_RUNS = [[False, True], [True, True], [True, False], [False, False]]  # which children are wide
 
 
 class Product(NamedTuple):
@@ -51,12 +52,13 @@ class ChartPlan:
             left, right = (rules.columns_of(index, side) for side in (0, 1))
             wide = [child in rules.wide for child in rules.rules[index].children]
             records.append((len(left), rows[index].start, left.start, right.start, *wide))
-            runs[3 - wide[0] - 2 * wide[1]] += [
+            runs[_RUNS.index(wide)] += [
                 (number, rules.rules[index].parent, *at) for at in zip(rows[index], left, right)
             ]
         self.components = int_table([record for run in runs for record in run], 5).to(device)
         ends = offsets_of([len(run) for run in runs])[1:].tolist()
-        self.run_ends = dict(zip(("both_end", "right_end", "left_end"), ends))
+        self.run_ends = dict(zip(("right_end", "both_end", "left_end"), ends))
+        self.wide_sides = ends[1] + ends[2] - ends[0]
 
         read: dict[Kind, list[tuple[int, int, int]]] = {Kind.UNARY: [], Kind.ROOT: []}
         for kind, components in read.items():
@@ -92,9 +94,10 @@ class ChartPlan:
     def floats_needed(self, words: int, members: int) -> int:
         """An upper bound on what a sentence takes from a chart's arena."""
         kept = self.wide_columns + self.rows + self.binary_rules + 2 * len(self.unary_columns)
-        a_span = members * kept + self.wide_columns + 4 * self.run_ends["both_end"]
+        a_span = members * kept + self.wide_columns + 2 * self.wide_sides
         a_span += len(self.unary_columns)
         a_word = (members + 1) * self.columns + self.rows + self.binary_rules
+        a_word += 4 * len(self.components)
         return words * (words + 1) // 2 * a_span + words * a_word
 
     def _number_steps(self, order: list[int]) -> None:
