@@ -109,8 +109,9 @@ def _run_epochs(
     assert settings.epochs
     learners = _learners(model, sentences)
     optimisers = {name: own.optimiser for name, own in learners.items() if own.optimiser}
-    best = _part(resumed, "best.")
-    if resumed:
+    best: dict[str, Tensor] = {}
+    if resumed and checkpoint:
+        best = _part(checkpoint.mapped(), "best.")
         members.load_state_dict(members.state_dict() | _part(resumed, "now."))
         for name, optimiser in optimisers.items():
             restore_optimiser(optimiser, _part(resumed, name))

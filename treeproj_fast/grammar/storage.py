@@ -169,7 +169,7 @@ class Checkpoint:
         formats.write_tensors(self.path, tensors, {"header": header})
 
     def mapped(self) -> dict[str, Tensor]:
-        """What was just written. It takes memory only once it is read."""
+        """What was just written or read. It takes memory only once it is read."""
         return safetensors.torch.load_file(self.path)
 
     def remove(self) -> None:

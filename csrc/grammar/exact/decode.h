@@ -24,7 +24,7 @@ struct ChartDecode : ChartKernel {
   Records<ChartRule> rules;
   View<const Int, 1> first_steps;  // [symbols + 1]
   View<const float, 3> outers;     // [members, wide spans, rows]: d log Z / d sums
-  View<const float, 2> bounds;     // [wide spans, binary rules]: summed log posteriors
+  View<const float, 2> bounds;     // [wide spans, binary rules]: multiplied posteriors
   View<const float, 2> lexical;    // [tokens, symbols]: summed log posteriors
   View<const float, 3> roots;      // [members, sentences, root components]: posteriors
   // [members, spans, unary components]: what a unary rule reads from below, and its outside times
@@ -132,6 +132,7 @@ struct ChartDecode : ChartKernel {
     }
   }
 
+  static constexpr float kTiny = 1e-37f;
   enum Layer { kBase, kTop };
 
   void check_rule(const ChartRule& rule, Index rows) const {
@@ -142,7 +143,7 @@ struct ChartDecode : ChartKernel {
             "a rule is out of range");
   }
 
-  static TP_INLINE float log_of(float posterior) { return logarithm(larger(posterior, 1e-37f)); }
+  static TP_INLINE float log_of(float posterior) { return logarithm(larger(posterior, kTiny)); }
 
   static TP_INLINE float dot(const float* a, const float* b, Int count) {
     float total = 0.0f;
@@ -158,22 +159,24 @@ struct ChartDecode : ChartKernel {
                              float floor) const {
     const Index span = first_spans(sentence, extent) + start;
     const float ceiling = extent ? best(span, kBase, symbols()) : 0.0f;
-    float peak = floor;
+    float peak = floor, least = exponential(smaller(peak - ceiling, 0.0f));  // of a bound
     Choice chosen{-1, 0};
     for (Int i = first_steps(symbol); i < first_steps(symbol + 1) && ceiling > peak; ++i) {
       const Step step = steps[i];
       if (step.kind == kLexical && extent == 0) peak = lexical(span, symbol), chosen = {i, 0};
       if (step.kind != kBinary || extent == 0) continue;
-      const float bound = bounds(span - tokens(), step.rule);
-      if (!(bound + ceiling > peak)) continue;
       const ChartRule rule = rules[step.rule];
+      if (extent > 1 && !rule.left_wide && !rule.right_wide) continue;  // it has no bound
+      if (!(larger(bounds(span - tokens(), step.rule), kTiny) >= least)) continue;
+      const float bound = log_of(bounds(span - tokens(), step.rule));
       for (Index left = rule.right_wide ? 0 : extent - 1; left < (rule.left_wide ? extent : 1);
            ++left) {
         const Children pair = children(sentence, start, extent, left);
         const float below = best(pair.left, kTop, step.left) + best(pair.right, kTop, step.right);
         if (!(bound + below > peak)) continue;
         const float score = below + split_score(rule, span, pair);
-        if (score > peak) peak = score, chosen = {i, Int(left)};
+        if (!(score > peak)) continue;
+        peak = score, chosen = {i, Int(left)}, least = exponential(smaller(peak - ceiling, 0.0f));
       }
     }
     best(span, kBase, symbol) = peak > floor ? peak : -kInfinity;

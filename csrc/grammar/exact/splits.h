@@ -154,18 +154,18 @@ struct SplitGradients : SplitKernel {
 
   View<const float, 2> outers;  // [spans of this width, rows]
   Int first_outer;              // the span in its first row
-  // These start as zeros.
-  View<float, 2> words_outside, wide_outside;
+  // These three start as zeros.
+  View<float, 2> narrower;  // [spans one word narrower, columns]: their outside weights
   View<float, 3> word_sides_outside;
   View<float, 2> wide_sides_outside;
-  View<float, 2> posteriors;  // [spans of this width, rules], over all splits
-  TP_FIELDS_AFTER(SplitKernel, outers, first_outer, words_outside, wide_outside, word_sides_outside,
+  View<float, 2> posteriors;  // [spans of this width, rules], over all splits; only its rules
+  TP_FIELDS_AFTER(SplitKernel, outers, first_outer, narrower, word_sides_outside,
                   wide_sides_outside, posteriors)
 
   void check() const {
     SplitKernel::check();
-    require(outers.shape[1] == sums.shape[1] && words_outside.has_shape(tokens(), words.shape[2]) &&
-                wide_outside.has_shape(wide.shape[1], wide.shape[2]) && fit(outer_sides()) &&
+    require(outers.shape[1] == sums.shape[1] &&
+                narrower.shape[1] == (extent == 1 ? words : wide).shape[2] && fit(outer_sides()) &&
                 posteriors.shape[0] == outers.shape[0],
             "an output has the wrong shape");
   }
@@ -176,6 +176,9 @@ struct SplitGradients : SplitKernel {
       require(lengths(i) <= extent || within(Index(first_spans(i, extent)) - first_outer,
                                              lengths(i) - extent, outers.shape[0]),
               "outers lacks a span");
+      require(lengths(i) <= extent || within(Index(first_spans(i, extent - 1)) - first_narrower(),
+                                             lengths(i) - extent + 1, narrower.shape[0]),
+              "narrower lacks a span");
     }
     for (Index c = 0; c < components.size(); ++c) {
       require(within(components[c].rule, 1, posteriors.shape[1]), "posteriors lacks a rule");
@@ -189,7 +192,7 @@ struct SplitGradients : SplitKernel {
     for (Index start = 0; start < count; ++start) pass_down(team, sentence, start);
     for (Index start = 0; count > 0 && start <= count; ++start) {
       const Index span = first_spans(sentence, extent - 1) + start;
-      float* row = outside_of(span);
+      float* row = narrower.row(span - first_narrower());
       each_slot(team, outer_sides(), span, [&](float value, Int column) { row[column] = value; });
     }
   }
@@ -197,9 +200,7 @@ struct SplitGradients : SplitKernel {
  private:
   TP_INLINE SideTables outer_sides() const { return {word_sides_outside, wide_sides_outside}; }
 
-  TP_INLINE float* outside_of(Index span) const {
-    return span < tokens() ? words_outside.row(span) : wide_outside.row(span - tokens());
-  }
+  TP_INLINE Index first_narrower() const { return first_outer - narrower.shape[0]; }
 
   template <class Team>
   TP_BODY void pass_down(Team& team, Index sentence, Index start) const {

@@ -91,6 +91,7 @@ class _Pass:
         self.short, self.long = (
             rows.nonzero()[:, 0].to(device) for rows in (sizes == 1, sizes > 1)
         )
+        self._of_extent = sizes.argsort().to(device).split((sizes - 1).bincount().tolist())
         by_tag = batch.places.to(device).split(batch.tags.bincount().tolist())
         self.tokens_of = {tag: own for tag, own in zip(plan.rules.tags, by_tag) if len(own)}
         wide, unary = self.spans - self.tokens, len(plan.unary_columns)
@@ -101,10 +102,10 @@ class _Pass:
         self.word_sides = arena.take(2, self.tokens, 2, len(plan.components))  # inside, outside
         self.wide_sides = arena.take(2, wide, plan.wide_sides)
         self.words_outside = arena.take(self.tokens, plan.columns)
-        self.wide_outside = arena.take(wide, plan.wide_columns)
+        self.wide_outside = arena.take(self.tokens, plan.wide_columns)  # of one width
         self.outers = arena.take(self.tokens, plan.rows)
         self.posteriors = arena.take(self.tokens, plan.binary_rules)
-        self.bounds = arena.take(wide, plan.binary_rules).zero_()
+        self.bounds = arena.take(wide, plan.binary_rules)
         self.unary_inside, self.unary_outside = arena.take(2, members, self.spans, unary)
         self.unary_outside.zero_()
         self.exponents = torch.zeros(members, self.spans, dtype=torch.int32, device=device)
@@ -157,44 +158,41 @@ class _Pass:
         plan, totals = self.plan, self.roots[member].sum(1, keepdim=True)
         seeds = torch.where(totals > 0, weights / totals, 0.0)
         self.roots[member] *= seeds
-        words, wide = self.words_outside.zero_(), self.wide_outside.zero_()
         word_sides, wide_sides = self.word_sides[1].zero_(), self.wide_sides[1].zero_()
         # The gradient by a log potential is its node's posterior.
         nodes = None
         if changes and self.is_biased:
             nodes = changes.table[-self.potentials.numel() :].view_as(self.potentials)
-        for chart, sentences, before in ((words, self.short, 0), (wide, self.long, self.tokens)):
-            rows = chart.new_zeros(len(sentences), chart.shape[1])
-            _write(rows, plan.root_columns, seeds[sentences] * panel.root_weights())
-            chart[self.whole[sentences] - before] = rows
-
+        at_roots = seeds * panel.root_weights()
+        chart = self._seeded(len(self.widths), at_roots)
         for extent, spans in reversed(list(enumerate(self.widths, 1))):
-            products, chart = plan.products_at(extent), wide[spans]
-            outers, posteriors = self.outers[: len(chart)], self.posteriors[: len(chart)].zero_()
+            products, outers = plan.products_at(extent), self.outers[: len(chart)]
+            is_first = not (changes or member)
+            posteriors = self.bounds[spans] if is_first else self.posteriors[: len(chart)].zero_()
             self._open(member, panel, changes, nodes, chart, self._among_all(spans))
             panel.multiply(products.backward, chart, outers)
             if changes:
                 changes.add_products(products, self.sums[member, spans], chart)
+            chart = self._seeded(extent - 1, at_roots)
             kernels.run(
                 "split_gradients",
                 **self._split_arguments(member, extent),
                 outers=outers,
                 first_outer=spans.start + self.tokens,
-                words_outside=words,
-                wide_outside=wide,
+                narrower=chart,
                 word_sides_outside=word_sides,
                 wide_sides_outside=wide_sides,
                 posteriors=posteriors,
             )
             if nodes is not None:
                 nodes[self._among_all(spans)].index_add_(1, plan.binary_parents, posteriors)
-            if not changes:
-                self.bounds[spans].add_(posteriors.clamp_min_(_TINY).log_())
-        self._open(member, panel, changes, nodes, words, slice(self.tokens))
+            if member:
+                self.bounds[spans].mul_(posteriors)
+        self._open(member, panel, changes, nodes, chart, slice(self.tokens))
 
         lexical = torch.zeros_like(self.lexical)
         for tag, tokens in self.tokens_of.items():
-            outer = _part(words, plan.columns_of(tag))[tokens] * self.potentials[tokens, tag, None]
+            outer = _part(chart, plan.columns_of(tag))[tokens] * self.potentials[tokens, tag, None]
             found = (panel.lexical(tag, len(tokens)) * outer[:, None]).sum((1, 2))
             lexical[tokens, tag] = found if changes else found.clamp_min(_TINY)
             if changes:
@@ -233,6 +231,17 @@ class _Pass:
             best=best,
             choices=self.exponents.new_empty(best.numel(), 2),
         )
+
+    def _seeded(self, extent: int, at_roots: Tensor) -> Tensor:
+        """The outside weights of one width: zeros, but for the spans that are whole sentences."""
+        spans = self._among_all(self.widths[extent - 1]) if extent else slice(0, self.tokens)
+        chart = (self.wide_outside if extent else self.words_outside)[: spans.stop - spans.start]
+        chart.zero_()
+        if len(sentences := self._of_extent[extent]):
+            rows = chart.new_zeros(len(sentences), chart.shape[1])
+            _write(rows, self.plan.root_columns, at_roots[sentences])
+            chart[self.whole[sentences] - spans.start] = rows
+        return chart
 
     def _close(self, member: int, panel: "_Panels", chart: Tensor, spans: slice) -> None:
         """Add the chains of one and two unary rules."""

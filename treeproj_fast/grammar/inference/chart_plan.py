@@ -94,10 +94,10 @@ class ChartPlan:
     def floats_needed(self, words: int, members: int) -> int:
         """An upper bound on what a sentence takes from a chart's arena."""
         kept = self.wide_columns + self.rows + self.binary_rules + 2 * len(self.unary_columns)
-        a_span = members * kept + self.wide_columns + 2 * self.wide_sides
+        a_span = members * kept + 2 * self.wide_sides
         a_span += len(self.unary_columns)
         a_word = (members + 1) * self.columns + self.rows + self.binary_rules
-        a_word += 4 * len(self.components)
+        a_word += self.wide_columns + 4 * len(self.components)
         return words * (words + 1) // 2 * a_span + words * a_word
 
     def _number_steps(self, order: list[int]) -> None:
