@@ -76,6 +76,8 @@ def main() -> None:
 def program() -> None:
     """``main``, as a process of its own."""
     status = 1
+    if "OMP_WAIT_POLICY" not in os.environ:  # else idle threads spin for as long as Python runs
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     # It runs last, after the threads and the other handlers. Taking torch's objects apart one by
     # one, which would follow, is wasted on a process that is ending.
     atexit.register(lambda: _leave(status))
