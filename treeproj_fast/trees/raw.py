@@ -1,6 +1,7 @@
 """Running text, split into sentences and words by spaCy's rules. Needs the ``text`` extra."""
 
 import bisect
+import functools
 import itertools
 import re
 import unicodedata
@@ -33,7 +34,7 @@ class Splitter:
             self._pipeline = spacy.util.get_lang_class(language)
         except ImportError:
             raise ValueError(f"spaCy has no language {language!r}; 'xx' suits most") from None
-        self._tokenizer: Any = self._pipeline().tokenizer
+        self._tokenizer = _tokenizer_of(self._pipeline)
         self._stops = frozenset(spacy.pipeline.Sentencizer.default_punct_chars)
 
     def sentences(self, lines: Iterable[str]) -> Iterator[tuple[int, Text | None]]:
@@ -69,7 +70,8 @@ class Splitter:
 
     def _split(self, text: str) -> Iterator[Text]:
         if len(self._tokenizer.vocab) > _MOST_LEXEMES:
-            self._tokenizer = self._pipeline().tokenizer
+            _tokenizer_of.cache_clear()
+            self._tokenizer = _tokenizer_of(self._pipeline)
         text = _SPACE.sub(" ", text)
         words, first = word_slices(self._tokenizer(text), self._whole_hyphens), 0
         for end in (*(() if self._by_line else self._boundaries(text, words)), len(words)):
@@ -93,6 +95,12 @@ class Splitter:
                     yield at
                 has_stopped = word in ")]»"
             has_stopped |= is_stop and word != "..."
+
+
+@functools.lru_cache(maxsize=4)
+def _tokenizer_of(pipeline: Any) -> Any:
+    """Making one would be most of a short call."""
+    return pipeline().tokenizer
 
 
 def word_slices(tokens: Iterable[Any], whole_hyphens: bool) -> list[Slice]:
