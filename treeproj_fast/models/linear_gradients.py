@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treeproj_fast.kernels.matmul import Products
+from treeproj_fast.kernels.matmul import Products, route
 
 # oneDNN compiles and keeps a kernel for each shape, so sums over rows are padded to few lengths.
 _ROW_STEP = 64
@@ -51,4 +51,6 @@ class _Linear(torch.autograd.Function):
 
 
 def _by_column(rows: Tensor) -> Tensor:
+    if rows.is_cpu and route(rows.device) == "blas":
+        return rows.t()
     return F.pad(rows, (0, 0, 0, -len(rows) % _ROW_STEP)).t()
