@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.initialization import no_init_weights
 
+from treeproj_fast import kernels
 from treeproj_fast.batching import Ints, padded_slices, ranges, starts_of
 from treeproj_fast.kernels.matmul import Products, WeightCache, bf16_pays, is_tf32
 from treeproj_fast.models.examining import examine
@@ -36,6 +37,7 @@ _DEPTHS = (2 / 6, 3 / 6, 4 / 6, 5 / 6)
 _ROWS = {"cpu": 2048, "cuda": 32768}
 # Under autograd, the activations of further rows are computed again in the backward pass.
 _KEPT_ROWS = {"cpu": 768, "cuda": 32768}
+_TRIMMED_PAST = 1.2  # times as many
 _PACKED_WEIGHT_BYTES = 512 << 20
 
 type Pass = Callable[[Tensor, Tensor, Ints], Iterable[Tensor]]
@@ -110,11 +112,16 @@ class WordStates(nn.Module):
             found = run(*_padded([windows[at] for at in own], live.device), lengths[own])
             return functools.reduce(torch.add, (F.layer_norm(x, x.shape[1:]) for x in found))
 
+        def unkept_states(_: Tensor, own: Ints) -> Tensor:
+            if mark.is_cpu and lengths.sum() > _TRIMMED_PAST * limit:
+                kernels.trim_heap()  # or the last part's freed activations would add to these
+            return states(own)
+
         for part in padded_slices(lengths[order], lambda _: limit, _alike):
             own = order[part]
             size = len(own) * int(lengths[own[0]])
             if is_learning and size > room:
-                parts.append(checkpoint(lambda _, own=own: states(own), mark, use_reentrant=False))
+                parts.append(checkpoint(unkept_states, mark, own, use_reentrant=False))
             else:
                 parts.append(states(own))
                 room -= size
