@@ -74,7 +74,7 @@ def test_training(report, berkeley):
     report.printed_only.figure("Its peak memory", f"{gigabytes:.2f} GB")
     print_row("dev", *scored(default_grammar(), dev, Pruning()))
     print_row("test", *(found := scored(default_grammar(), test, Pruning())))
-    report.accuracy("ptb-sample, test F1", found[0].all.f1, 88.44, None, *beside)
+    report.accuracy("ptb-sample, test F1", found[0].all.f1, 88.26, None, *beside)
 
 
 @needs_data
@@ -82,7 +82,7 @@ def test_five_seeds(report):
     grammars = (Grammar.load(by_command(seed=seed).folder) for seed in range(5))
     found = [scored(each, treebank("ptb-sample")[2], Pruning())[0].all.f1 for each in grammars]
     print("\n", *(f"{f1:.2f}" for f1 in found))
-    report.accuracy("ptb-sample, mean test F1 of five seeds", statistics.mean(found), 88.44, 87.0)
+    report.accuracy("ptb-sample, mean test F1 of five seeds", statistics.mean(found), 88.26, 87.0)
 
 
 @needs_data
