@@ -30,11 +30,7 @@ class Splitter:
         import spacy  # optional, and Python 3.12 on a GPU machine has no lazy imports
 
         self._whole_hyphens, self._by_line = whole_hyphens, by_line
-        try:
-            self._pipeline = spacy.util.get_lang_class(language)
-        except ImportError:
-            raise ValueError(f"spaCy has no language {language!r}; 'xx' suits most") from None
-        self._tokenizer = _tokenizer_of(self._pipeline)
+        self._language, self._tokenizer = language, _tokenizer_of(language)
         self._stops = frozenset(spacy.pipeline.Sentencizer.default_punct_chars)
 
     def sentences(self, lines: Iterable[str]) -> Iterator[tuple[int, Text | None]]:
@@ -71,7 +67,7 @@ class Splitter:
     def _split(self, text: str) -> Iterator[Text]:
         if len(self._tokenizer.vocab) > _MOST_LEXEMES:
             _tokenizer_of.cache_clear()
-            self._tokenizer = _tokenizer_of(self._pipeline)
+            self._tokenizer = _tokenizer_of(self._language)
         text = _SPACE.sub(" ", text)
         words, first = word_slices(self._tokenizer(text), self._whole_hyphens), 0
         for end in (*(() if self._by_line else self._boundaries(text, words)), len(words)):
@@ -98,8 +94,14 @@ class Splitter:
 
 
 @functools.lru_cache(maxsize=4)
-def _tokenizer_of(pipeline: Any) -> Any:
+def _tokenizer_of(language: str) -> Any:
     """Making one would be most of a short call."""
+    import spacy
+
+    try:
+        pipeline = spacy.util.get_lang_class(language)
+    except ImportError:
+        raise ValueError(f"spaCy has no language {language!r}; 'xx' suits most") from None
     return pipeline().tokenizer
 
 
