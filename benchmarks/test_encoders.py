@@ -25,7 +25,7 @@ pytestmark = needs_data
 ENCODERS = PRETRAINED | {"mbert": "google-bert/bert-base-multilingual-cased"}
 # The treebank, the encoder and the options; then the least test F1 wanted, and the one recorded.
 PARSERS = {
-    "tuned": ("ptb-sample", "bert", [], 93.0, 94.30),
+    "tuned": ("ptb-sample", "bert", [], 93.0, 94.34),
     "frozen": ("ptb-sample", "bert", ["--freeze"], 91.5, 93.45),
     "small": ("ptb-sample", "minilm", [], 90.0, 91.06),
     "craft": ("craft", "bert", ["--freeze"], 90.0, 91.05),
