@@ -28,6 +28,7 @@ target_compile_options(settings INTERFACE
   -fno-math-errno -fno-trapping-math -ffp-contract=fast -fopenmp-simd)
 if(TREEPROJ_SANITIZE)
   target_compile_options(settings INTERFACE -fsanitize=${TREEPROJ_SANITIZE} -O1 -g1)
+  target_compile_definitions(settings INTERFACE TP_SANITIZED)
   target_link_options(settings INTERFACE -fsanitize=${TREEPROJ_SANITIZE})
 endif()
 

@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 CHECKOUT = Path(__file__).parents[1]
+SUITES = ["tests/kernels", "tests/grammar", "tests/projection"]  # the others only call these
 SELECTED = {"thread": "emulated and not 32_bits", "address": "emulated or avx2 or damaged"}
 
 
@@ -37,7 +38,7 @@ def main(sanitizer):
             "PYTHONPATH": str(copy),
         }
         selected = f"({SELECTED[sanitizer]}) and not golden"
-        tests = [sys.executable, "-m", "pytest", "-q", "-s", "-x", "-k", selected]
+        tests = [sys.executable, "-m", "pytest", "-q", "-s", "-x", *SUITES, "-k", selected]
         # ThreadSanitizer's shadow memory needs the addresses that randomisation would take.
         fixed_addresses = ["setarch", "-R", "env", *(f"{k}={v}" for k, v in environment.items())]
         return subprocess.run([*fixed_addresses, *tests], cwd=copy).returncode

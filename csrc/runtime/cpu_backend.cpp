@@ -25,8 +25,10 @@ int thread_number() {
 // Flattened, or GCC leaves the lambdas of inner loops as calls. That stops at a TP_INLINE function,
 // so those that take a large lambda, as the Team's loops do, are not TP_INLINE.
 template <class K>
-[[gnu::flatten, gnu::noinline]] void run_range(const K& kernel, char* scratch, Index first,
-                                               Index end) {
+#ifndef TP_SANITIZED  // it would double the time to compile
+[[gnu::flatten, gnu::noinline]]
+#endif
+void run_range(const K& kernel, char* scratch, Index first, Index end) {
   Team team(scratch);
   const K local = kernel;  // so that stores cannot alias the views' fields
   for (Index item = first; item < end; ++item) local.run(team, item);
